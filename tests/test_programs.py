@@ -12,7 +12,8 @@ from threadpoolctl import threadpool_info
 import gmm_jax as gj
 from gmm_jax.core.estep import Plan
 from gmm_jax.data.checks import load
-from gmm_jax.fitting import programs, runtime
+from gmm_jax.fitting import compiling, programs, runtime
+from gmm_jax.fitting.compiling import Style
 from gmm_jax.fitting.problem import Problem
 from gmm_jax.fitting.tasks import Budget
 
@@ -102,10 +103,10 @@ def test_the_main_programs_lower_for_accelerators(
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu" if platform == "cuda" else platform)
 
     def run(tasks, block):
-        runs = programs.begin.__wrapped__(False, tasks)[1]
+        runs = programs.begin.function(False, tasks)[1]
         return [
-            programs.steps.__wrapped__(
-                Plan(lifted, dtype, 256), None, False, 2, tasks, runs, block, np.ones(2), 5
+            programs.steps.function(
+                Plan(lifted, dtype, 256), None, False, 2, 8, tasks, runs, block, np.ones(2), 5
             )[1]
             for lifted in (True, False)
         ]
@@ -143,6 +144,5 @@ def test_overlapping_calls_leave_blas_as_they_found_it():
 
 
 def test_xla_still_knows_the_options_that_the_speed_rests_on():
-    assert runtime._options(False) == (
-        runtime.CPU_OPTIONS if jax.default_backend() == "cpu" else {}
-    )
+    for style in Style.plain, Style.compact:
+        assert bool(compiling._options(style)) == (jax.default_backend() == "cpu")

@@ -60,7 +60,7 @@ def by_row(answer: Callable[..., Array], g: Gaussians, rows: Rows, plan: Plan) -
 
     @jax.jit
     def one(i: Any) -> Array:
-        x, _ = rows.chunk(i * size, size, plan.dtype, kernel.rereads)
+        x, _ = rows.chunk(i * size, size, plan, kernel.rereads)
         return answer(lambda chunk: kernel.score(chunk)[0], x, g, rows.gaps)
 
     def fill(i: Any, out: Array) -> Array:

@@ -65,20 +65,26 @@ class Rows:
     gaps: int = static(0)
 
     def chunk(
-        self, begin: Any, size: int, dtype: Any, reread: bool
+        self, begin: Any, size: int, plan: "Plan", reread: bool
     ) -> tuple[Chunk, Bool[Array, " size"]]:
         """``size`` rows, and which of them count. Near the end they begin before ``begin``."""
         index = jnp.minimum(begin, len(self.x) - size) + jnp.arange(size)
-        counted = (index >= begin) & (index < self.stop)
-        x = lax.dynamic_slice_in_dim(self.x, begin, size).T.astype(dtype)
+        dims, dtype = self.x.shape[1], plan.dtype
+        shift, scale = self.shift.astype(dtype)[:, None], self.scale.astype(dtype)[:, None]
 
         def seen() -> Chunk:
-            return (x - self.shift.astype(dtype)[:, None]) / self.scale.astype(dtype)[:, None]
+            x = lax.dynamic_slice_in_dim(self.x, begin, size).astype(dtype)
+            x = jnp.stack([x[:, j] for j in range(dims)]) if plan.unrolled else x.T
+            return jnp.where(index < self.stop, (x - shift) / scale, 0)
 
         # XLA would redo the transposition in each use of the chunk. It cannot cross a branch.
-        apart = reread and len(x) >= 12
-        x = lax.cond(begin < self.stop, seen, lambda: 0 * x) if apart else seen()
-        return jnp.where(index < self.stop, x, 0), counted
+        apart = plan.unrolled or (reread and dims >= 12)
+        x = (
+            lax.cond(begin < self.stop, seen, lambda: jnp.zeros((dims, size), dtype))
+            if apart
+            else seen()
+        )
+        return x, (index >= begin) & (index < self.stop)
 
 
 class Plan(NamedTuple):
@@ -89,13 +95,14 @@ class Plan(NamedTuple):
     chunk: int
     lanes: int = 1
     skips: bool = False
+    unrolled: bool = False
 
     def kernel(self, g: Gaussians, gaps: int = 0, summing: bool = False) -> Kernel:
         if gaps:
             return marginalising(g, gaps)
         if self.lifted:
             return lifted(g, self.dtype, self.lanes, summing)
-        return kernels.centred(g, self.dtype)
+        return kernels.centred(g, self.dtype, self.unrolled)
 
     def chunk_of(self, rows: Rows) -> int:
         # Rows with gaps hold a gaps × gaps matrix for each component.
@@ -146,7 +153,7 @@ def sweep(g: Gaussians, rows: Rows, plan: Plan) -> tuple[Array, Array, Array, Ar
     @jax.jit
     def chunk_sums(i: Any) -> Any:
         begin = rows.start + i * size
-        x, counted = rows.chunk(begin, size, plan.dtype, kernel.rereads)
+        x, counted = rows.chunk(begin, size, plan, kernel.rereads)
         work = partial(terms, begin, x, counted)
         skips = plan.skips and not rows.gaps and rows.labels is None
         found = among_near(g, x, counted, work) if skips else work()

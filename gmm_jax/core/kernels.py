@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
@@ -33,17 +34,23 @@ BAND = 32
 
 @pytree
 class Gaussians:
-    """Component k scores a row x as constantₖ − ½ |whiteningₖ (x − centreₖ)|²."""
+    """Component k scores a row x as constantₖ − ½ |whiteningₖ (x − centreₖ)|².
+
+    ``scales`` is the inverse of ``whitening``.
+    """
 
     constants: Float[Array, " components"]
     centres: Vectors
     whitening: Factors
+    scales: Factors
 
     @classmethod
     def of(cls, params: Params) -> "Gaussians":
         normaliser = factors.log_det(params.scales) + params.means.shape[1] * LOG_2PI / 2
         constants = jnp.maximum(params.log_weights - normaliser, NEVER)
-        return cls(constants, params.means, factors.invert(params.scales))
+        return cls(
+            constants, params.means, factors.invert(params.scales), factors.lower(params.scales)
+        )
 
     def reach(self) -> Float[Array, " components"]:
         """(distance from the origin ÷ width)²: what `lifted` multiplies rounding error by.
@@ -97,27 +104,31 @@ def down(op: Any, a: Float[Array, "... height rows"]) -> Float[Array, "... rows"
     return lax.fori_loop(0, (height - head) // BAND, band, op.reduce(a[..., :head, :], -2))
 
 
-def centred(g: Gaussians, dtype: Any) -> Kernel:
+def centred(g: Gaussians, dtype: Any, unrolled: bool = False) -> Kernel:
     """Subtract each centre, then whiten. Always accurate.
 
     The sums are of whitened rows, so a thin direction keeps its digits beside a long one.
+    ``unrolled`` writes out the matrix products column by column.
     """
     constants, centres = g.constants.astype(dtype), g.centres.astype(dtype)
     whitening = g.whitening.astype(dtype)
     diagonal = factors.is_diagonal(whitening)
 
     def score(x: Chunk) -> tuple[Scores, Callable[[Scores], Any]]:
-        z = whiten(whitening, x - centres[..., None])
-        return constants[:, None] - down(jnp.add, z**2) / 2, lambda r: white_sums(z, r, diagonal)
+        z = whiten(whitening, x - centres[..., None], unrolled)
+        scores = constants[:, None] - down(jnp.add, z**2) / 2
+        return scores, lambda r: white_sums(z, r, diagonal, unrolled)
 
     return Kernel(score, lambda totals: unwhiten(g, totals))
 
 
-def whiten(whitening: Factors, d: Float[Array, "components dims rows"]) -> Array:
+def whiten(
+    whitening: Factors, d: Float[Array, "components dims rows"], unrolled: bool = False
+) -> Array:
     """Each component's matrix times each of its columns of ``d``."""
     if factors.is_diagonal(whitening):
         return whitening[..., None] * d
-    if d.shape[1] <= 3:
+    if unrolled or d.shape[1] <= 3:
         return reduce(jnp.add, (whitening[..., j, None] * d[:, None, j] for j in range(d.shape[1])))
     return dot(jnp.broadcast_to(whitening, (len(d), *whitening.shape[1:])), d)
 
@@ -128,18 +139,35 @@ def strands(a: Float[Array, "... rows"], count: int) -> Float[Array, "... length
     return a.reshape(*a.shape[:-1], -1, math.gcd(a.shape[-1], count))
 
 
-def white_sums(z: Float[Array, "components dims rows"], r: Scores, diagonal: bool) -> Moments:
-    """The moments of ``z``, each with a last axis that is still to be summed."""
-    weighted = z * r[:, None]
-    if diagonal or z.shape[1] <= 3:
-        second = strands(weighted * z if diagonal else weighted[:, None] * z[:, :, None], 8).sum(-2)
+def white_sums(
+    z: Float[Array, "components dims rows"], r: Scores, diagonal: bool, unrolled: bool = False
+) -> Any:
+    """The moments of ``z``, each with a last axis that is still to be summed. The second may be
+    a list of the rows of its lower triangle."""
+    weighted, dims = z * r[:, None], z.shape[1]
+
+    def total(a: Array) -> Array:
+        return strands(a, 64 // a.itemsize).sum(-2)
+
+    second: Any
+    if diagonal:
+        second = total(weighted * z)
+    elif unrolled or dims <= 3:
+        second = [total(weighted[:, i, None] * z[:, : i + 1]) for i in range(dims)]
     else:
         second = over_rows(weighted, z)[..., None]
-    return strands(r, 8).sum(-2), strands(weighted, 8).sum(-2), second
+    return total(r), total(weighted), second
 
 
-def unwhiten(g: Gaussians, totals: Moments) -> Moments:
-    counts, first, second = (a.sum(-1) for a in totals)
-    scales = factors.invert(g.whitening)
-    second = factors.times(scales, factors.pool(second, scales))
-    return counts, factors.apply(scales, first), factors.times(second, factors.transpose(scales))
+def symmetric(triangle: list[Float[Array, "components _"]]) -> Factors:
+    """The matrices whose lower triangles have these rows."""
+    i, j = np.sort(np.indices(2 * [len(triangle)]), 0)
+    return jnp.concatenate(triangle, 1)[:, j * (j + 1) // 2 + i]
+
+
+def unwhiten(g: Gaussians, totals: Any) -> Moments:
+    counts, first, second = jax.tree.map(lambda a: a.sum(-1), totals)
+    second = symmetric(second) if isinstance(second, list) else second
+    second = factors.times(g.scales, factors.pool(second, g.scales))
+    second = factors.times(second, factors.transpose(g.scales))
+    return counts, factors.apply(g.scales, first), second

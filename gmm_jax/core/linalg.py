@@ -17,7 +17,8 @@ from jaxtyping import Array, Float
 
 Matrices = Float[Array, "*stack dims dims"]
 # The largest sizes at which elimination beats LAPACK.
-SMALL_CHOLESKY, SMALL_INVERSE = 12, 16
+SMALL_CHOLESKY, SMALL_EIGH, SMALL_INVERSE = 12, 12, 16
+MOST_SWEEPS = 30
 # A triangular solve cannot use the zeros in the inverse.
 HALVE_ABOVE = 96
 
@@ -35,7 +36,8 @@ def outer(a: Float[Array, "... i"], b: Float[Array, "... j"]) -> Float[Array, ".
 
 
 def diagonal(a: Matrices) -> Float[Array, "*stack dims"]:
-    return a.diagonal(0, -2, -1)
+    """As a slice: a gather is slower, and its derivative is a scatter."""
+    return lax.slice_in_dim(a.reshape(*a.shape[:-2], -1), 0, None, a.shape[-1] + 1, -1)
 
 
 def _one_at_a_time(function: Callable[[Array], Any], a: Matrices) -> Any:
@@ -82,6 +84,35 @@ def _eliminate_inverse(lower: Float[Array, "dims dims stack"]) -> Array:
     return lax.fori_loop(0, len(lower), pivot, start, unroll=len(lower) <= 2)
 
 
+@_stack_last
+def _orthogonalise(a: Float[Array, "dims dims stack"]) -> Array:
+    """Rotate pairs of rows until all are orthogonal, which keeps aᵀa (Hestenes 1958)."""
+    dims, half, info = len(a), (len(a) + 1) // 2, jnp.finfo(a.dtype)
+
+    def turn(carry: tuple[Any, Any, Array]) -> tuple[Any, Any, Array]:
+        turns, calm, a = carry
+        p, q = a[:half], a[half:]
+        pp, qq, pq = ((u * v).sum(1, keepdims=True) for u, v in [(p, p), (q, q), (p, q)])
+        skewed = jnp.abs(pq) > info.eps**0.75 * jnp.sqrt(pp) * jnp.sqrt(qq)
+        gap, pq = (pp - qq) / (2 * (pp + qq)), pq / (pp + qq)
+        tangent = pq / (gap + jnp.where(gap < 0, -1, 1) * (jnp.sqrt(gap**2 + pq**2) + info.tiny))
+        cosine = lax.rsqrt(1 + tangent**2)
+        p, q = cosine * (p + tangent * q), cosine * (q - tangent * p)
+        # All rows but the first move round, so that every two meet. Convergence is quadratic.
+        a = jnp.concatenate([p[:1], q[:1], p[1:-1], q[1:], p[1:][-1:]])
+        return turns + 1, jnp.where(skewed.any(), 0, calm + 1), a
+
+    size, sweep = jnp.abs(a).max((0, 1)), 2 * half - 1
+    a = jnp.pad(a / size, [(0, dims % 2), (0, 0), (0, 0)])
+    a = lax.while_loop(lambda c: (c[0] < MOST_SWEEPS * sweep) & (c[1] < sweep), turn, (0, 0, a))[2]
+
+    # Shortest first, without the row of padding.
+    lengths, index = (a**2).sum(1), np.arange(len(a))
+    earlier = (index < index[:, None])[..., None]
+    ranks = jnp.where(earlier, lengths <= lengths[:, None], lengths < lengths[:, None]).sum(1)
+    return size * ((ranks == index[-dims:, None, None])[:, :, None] * a).sum(1)
+
+
 @jax.custom_jvp
 @jax.jit
 def cholesky(a: Matrices) -> Matrices:
@@ -116,8 +147,15 @@ def _invert_by_halves(lower: Matrices) -> Matrices:
 
 
 @jax.custom_jvp
+@jax.jit
 def eigh(a: Matrices) -> tuple[Float[Array, "*stack dims"], Matrices]:
-    """Ascending eigenvalues of symmetric matrices, and their eigenvectors as columns."""
+    """Ascending eigenvalues of positive definite matrices, and their eigenvectors as columns."""
+    if a.shape[-1] <= SMALL_EIGH:
+        # A few ulps on the diagonal, in case rounding has left a flat matrix indefinite.
+        steady = 1 + 4 * a.shape[-1] * jnp.finfo(a.dtype).eps * np.eye(a.shape[-1], dtype=a.dtype)
+        axes = _orthogonalise(_eliminate_cholesky(a * steady).mT).mT
+        values = (axes**2).sum(-2)
+        return values, axes / jnp.sqrt(values)[..., None, :]
     return _one_at_a_time(lambda one: tuple(jnp.linalg.eigh(one)), a)
 
 

@@ -1,7 +1,9 @@
 """What a solver is told about its problem: the objective, the M step and coordinates."""
 
+import operator
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +38,7 @@ class Model:
     rows: Float[Any, ""]
     fixed: Fixed | None = None
     ridge: Float[Any, " dims"] | None = None
+    known: tuple[tuple[Any, ...], Params] | None = None
     evaluate: Callable[[Params], Stats] | None = static(None)
 
     def gaussians(self, params: Params) -> Gaussians:
@@ -52,7 +55,18 @@ class Model:
 
     def m_step(self, stats: Stats) -> Params:
         """The maximum of `lower_bound`."""
-        return maximise(stats, self.family, self.penalty, self.fixed, self.ridge)
+        arguments = self._m_step_arguments(stats)
+        if self.known and all(map(operator.is_, arguments, self.known[0])):
+            return self.known[1]
+        return maximise(*arguments)
+
+    def knowing(self, stats: Stats) -> Self:
+        """With this M step made already. The solver and the monitor both need it, and XLA would
+        not notice that the two are one."""
+        return replace(self, known=(self._m_step_arguments(stats), self.m_step(stats)))
+
+    def _m_step_arguments(self, stats: Stats) -> tuple[Any, ...]:
+        return stats, self.family, self.penalty, self.fixed, self.ridge
 
     def surrogate(self, params: Params, stats: Stats) -> Scalar:
         """`lower_bound` less a constant. It has the objective's gradient at ``stats.params``."""

@@ -44,6 +44,21 @@ class Shape(NamedTuple):
         many = self.components >= 100 and rows * self.components >= 2**21
         return many and self.dims <= 4 and jax.default_backend() == "cpu"
 
+    def is_small(self, rows: int, batched: bool) -> bool:
+        """Whether `unrolled` beats matrix products, which cost more to call and less a term.
+        ``batched`` runs would share their features."""
+        k, dims, layout = self
+        if dims > 12:
+            return False
+        if rows <= 1024 or layout == "diagonal":
+            return k * dims <= 160
+        return k * dims <= 48 and (dims <= 3 or not batched)
+
+    def unrolled(self, dtype: str, rows: int) -> Plan:
+        """Shorter chunks than 64 would be unrolled too, and no longer vectorised."""
+        long = rows > 1024 and self.components * self.dims * np.dtype(dtype).itemsize <= 256
+        return Plan(False, dtype, 128 if long else 64, unrolled=True)
+
     def plan(self, lifted: bool, dtype: str, rows: int, lanes: int = 1) -> Plan:
         """Chunks whose working arrays stay in a CPU's L2 cache, or fill an accelerator."""
         tall, itemsize = lanes * self.components, np.dtype(dtype).itemsize

@@ -1,5 +1,6 @@
 """Feed rows to the pass in blocks: held on the devices, or read afresh from a large table."""
 
+import math
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -28,15 +29,20 @@ def bucket(rows: int) -> int:
     return length
 
 
+def aligned(shape: tuple[int, ...], dtype: np.dtype, make: Any = np.empty) -> np.ndarray:
+    """An array that JAX can use where it lies. It would copy any other, on another thread."""
+    size = math.prod(shape) * dtype.itemsize
+    raw = make(size + 64, np.uint8)
+    return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+
+
 def padded(array: np.ndarray, pieces: int = 1) -> np.ndarray:
-    """``array`` cut into ``pieces``, each padded to a bucket. Aligned, so JAX need not copy it."""
+    """``array`` cut into ``pieces``, each padded to a bucket."""
     each = -(-len(array) // pieces)
     length = bucket(each)
     if len(array) == pieces * length and array.flags.c_contiguous:
         return array
-    size = pieces * length * array[:1].nbytes
-    raw = np.zeros(size + 64, np.uint8)
-    out = raw[-raw.ctypes.data % 64 :][:size].view(array.dtype).reshape(-1, *array.shape[1:])
+    out = aligned((pieces * length, *array.shape[1:]), array.dtype, np.zeros)
     for i in range(pieces):
         piece = array[i * each : (i + 1) * each]
         out[i * length :][: len(piece)] = piece

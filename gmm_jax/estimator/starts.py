@@ -43,9 +43,9 @@ def init_options(model: Any, data: Dataset, seed: int, ridge: float | None) -> d
     else:
         # What is not given comes from the rows nearest each mean, so that the parts agree.
         means, z = checked("means_init", means, (k, dims)), scaling.z[None]
-        labels = starts.nearest(z, ((means[:, scaling.kept] - scaling.shift) / scaling.scale)[None])
+        centres = ((means[:, scaling.kept] - scaling.shift) / scaling.scale)[None]
         shares = problem.ground.sample.weights[None]
-        points = starts.from_labels(z, shares, labels, k, family.layout, scaling.floor)
+        points = starts.around(z, shares, centres, family.layout, scaling.floor)
 
     def completed(point: Params) -> Params:
         return assemble(

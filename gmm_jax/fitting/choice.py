@@ -20,7 +20,7 @@ from gmm_jax.fitting.ground import check_size
 from gmm_jax.fitting.problem import Problem
 from gmm_jax.fitting.result import Fit
 from gmm_jax.fitting.runtime import cores, pick, precision, spread, stack, widest
-from gmm_jax.fitting.schedule import Schedule
+from gmm_jax.fitting.schedule import Schedule, Work
 from gmm_jax.fitting.search import BOLD, QUICK, Search, against, explore, fresh_starts, run_searches
 from gmm_jax.fitting.tasks import Budget
 
@@ -75,10 +75,7 @@ class _Grid:
         members: dict[Any, list[int]] = {}
         for i, p in enumerate(problems):
             members.setdefault((p.ground, p.family.estimator, p.family.layout), []).append(i)
-        self.groups = [
-            Group(m, problems[m[0]].schedule(32, searching=True, on_sample=True))
-            for m in members.values()
-        ]
+        self.groups = [Group(m, problems[m[0]].schedule(32, Work.grid)) for m in members.values()]
 
     def compile(self) -> None:
         """Compile the programs side by side, which searching would do one after another."""

@@ -1,6 +1,7 @@
 """The one loop: run any solver over a batch of starts, on any source of rows."""
 
-from dataclasses import dataclass, field, replace
+import threading
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +11,9 @@ from jaxtyping import Float
 from gmm_jax.core.params import Params
 from gmm_jax.data.sources import Source
 from gmm_jax.fitting import programs
+from gmm_jax.fitting.bundle import Bundle
 from gmm_jax.fitting.checkpoint import Checkpoint
+from gmm_jax.fitting.compiling import Style
 from gmm_jax.fitting.monitor import Run, Status, Task
 from gmm_jax.fitting.progress import Progress
 from gmm_jax.fitting.relay import Leg, relay
@@ -88,6 +91,7 @@ class _Driver:
         self.mesh = None if self.in_order else source.mesh
         # Programs that exchange sums between devices must be launched in one order.
         self.threads = cores() if self.mesh is None else 1
+        self._writing = threading.Lock()
 
         count = len(tasks.seed)
         self.width = np.array(1 if self.hands_on else schedule.width)
@@ -96,13 +100,16 @@ class _Driver:
         self.trace, self.lengths = np.full((count, 32, 3), np.nan), np.zeros(count, int)
         batches = self._pack(np.arange(count), threads=1)
         rough = bool(np.all(tasks.rules.rough_start))
-        begun = [programs.begin(rough, pick(tasks, b.lanes), hasty=True) for b in batches]
-        real = np.concatenate([np.arange(len(b.lanes)) < len(b.members) for b in batches])
-        starts, self.runs = jax.tree.map(lambda *a: np.concatenate(a)[real], *begun)
-        self.tasks = replace(tasks, model=replace(tasks.model, start=starts))
+        style = Style.hasty if schedule.style is Style.plain else schedule.style
+        whole, begun = Bundle.of(tasks), []
+        for batch in batches:
+            found = programs.begin.on_bundles(rough, whole.take(batch.lanes), style=style)
+            begun.append(pick(found, slice(len(batch.members))))
+        self._tasks, self._runs = jax.tree.map(lambda *a: np.concatenate(a), *begun)
+        self.runs: Run = self._runs.open()
 
     def finish(self, watch: Watch) -> Outcome:
-        saved = watch.checkpoint and watch.checkpoint.stage(self.tasks)
+        saved = watch.checkpoint and watch.checkpoint.stage(self._tasks.open())
         if saved:
             self._state = saved.load(self._state)
         status: Any = self.runs.status
@@ -127,7 +134,8 @@ class _Driver:
             STATUS_NAMES[status],
             runs.collapsed,
         )
-        return Outcome(runs.best, *ends, trace)
+        # Copies, since a view would keep all the solvers' state alive.
+        return Outcome(*jax.tree.map(np.copy, (runs.best, *ends)), trace)
 
     @property
     def _state(self) -> Any:
@@ -135,7 +143,9 @@ class _Driver:
 
     @_state.setter
     def _state(self, state: Any) -> None:
-        self.runs, self.width, self.wasted, self.rungs, self.trace, self.lengths = state
+        runs, self.width, self.wasted, self.rungs, self.trace, self.lengths = state
+        self._runs = Bundle.of(runs)
+        self.runs = self._runs.open()
 
     def _pack(self, live: np.ndarray, threads: int) -> list[Batch]:
         """Even shares of whole units, as many for each thread."""
@@ -156,17 +166,15 @@ class _Driver:
                 min(self.width, power_of_two(len(live) / 4 / cores())),
                 0,
             )
-        batches, width = self._pack(live, self.threads), int(self.width)
+        threads = min(self.threads, self.schedule.threads(len(live)))
+        batches, width = self._pack(live, threads), int(self.width)
         units = -(-len(live) // width)
         count = self.schedule.steps(width, units)
-        if (needed := self.lengths[live].max() + count) > self.trace.shape[1]:
-            more = np.full((len(self.trace), needed, 3), np.nan)
-            self.trace = np.concatenate([self.trace, more], 1)
         if self.split:
             self._split_steps(batches, count)
         else:
             block = (self.source.whole,) if self.in_order else self.source.block(0)
-            spread(lambda batch: self._fused_steps(batch, block, count), batches, self.threads)
+            spread(lambda batch: self._fused_steps(batch, block, count), batches, threads)
         if units <= cores() and width > 1:
             self.wasted += (width - len(live) / cores()) * count * self.schedule.step
         paused = self.runs.status == Status.inexact
@@ -175,20 +183,21 @@ class _Driver:
 
     def _fused_steps(self, batch: Batch, block: Any, count: int) -> None:
         width, accuracy = int(self.width), self.schedule.accuracy(batch.rung)
-        tasks, runs = pick((self.tasks, self.runs), batch.lanes)
-        np.asarray(runs.status)[len(batch.members) :] = Status.budget
-        static = self.schedule.plan(batch.rung, width), self.mesh, self.hands_on, width
-        runs, lines = programs.steps(
-            *static, tasks, runs, block, accuracy, count, hasty=self.schedule.tiny
-        )
-        self._keep(batch, runs, np.asarray(lines)[:, :count].swapaxes(0, 1).reshape(count, -1, 3))
+        tasks, runs = self._tasks.take(batch.lanes), self._runs.take(batch.lanes)
+        if len(batch.members) < len(batch.lanes):
+            runs.open().status[len(batch.members) :] = Status.budget
+        plan, most = self.schedule.plan(batch.rung, width), self.schedule.most_steps
+        arguments = plan, self.mesh, self.hands_on, width, most, tasks, runs, block, accuracy, count
+        runs, lines = programs.steps.on_bundles(*arguments, style=self.schedule.style)
+        self._keep(batch, runs, lines.open()[:, :count])
 
     def _split_steps(self, batches: list[Batch], count: int) -> None:
         legs = [
             Leg(
                 self.schedule.plan(batch.rung, len(batch.lanes)),
+                self.schedule.style,
                 self.schedule.accuracy(batch.rung),
-                *pick((self.tasks, self.runs), batch.lanes),
+                *(bundle.take(batch.lanes).open() for bundle in (self._tasks, self._runs)),
             )
             for batch in batches
         ]
@@ -197,19 +206,23 @@ class _Driver:
         finally:
             for batch, (runs, lines) in zip(batches, (leg.progress for leg in legs), strict=True):
                 if lines:
-                    self._keep(batch, runs, np.stack(lines))
+                    self._keep(batch, Bundle.of(runs), np.stack(lines, 1))
 
-    def _keep(self, batch: Batch, runs: Run, lines: Float[np.ndarray, "steps lanes 3"]) -> None:
+    def _keep(self, batch: Batch, runs: Bundle, lines: Float[np.ndarray, "lanes steps 3"]) -> None:
         members, count = batch.members, len(batch.members)
-        leaves = [np.asarray(leaf)[:count] for leaf in jax.tree.leaves(runs)]
-        lines = lines[:, :count].swapaxes(0, 1)
+        lines = lines[:count]
+        taken = np.isfinite(lines[..., 0]).sum(1)
+        lines, lengths = lines[:, : taken.max()], self.lengths[members] + taken
         at = self.lengths[members, None] + np.arange(lines.shape[1])
-        lengths = at[:, 0] + np.isfinite(lines[..., 0]).sum(1)
 
         def write() -> None:
-            for whole, leaf in zip(jax.tree.leaves(self.runs), leaves, strict=True):
-                whole[members] = leaf
-            self.trace[members[:, None], at], self.lengths[members] = lines, lengths
+            for kind, whole in self._runs.matrices.items():
+                whole[members] = runs.matrices[kind][:count]
+            with self._writing:
+                if (needed := at.max(initial=0) + 1) > self.trace.shape[1]:
+                    more = np.full((len(self.trace), needed, 3), np.nan)
+                    self.trace = np.concatenate([self.trace, more], 1)
+                self.trace[members[:, None], at], self.lengths[members] = lines, lengths
 
         try:
             write()

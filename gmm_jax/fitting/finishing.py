@@ -13,7 +13,7 @@ from gmm_jax.fitting.endings import to_fit
 from gmm_jax.fitting.problem import Problem
 from gmm_jax.fitting.result import Fit
 from gmm_jax.fitting.runtime import pick
-from gmm_jax.fitting.schedule import Schedule
+from gmm_jax.fitting.schedule import Schedule, Work
 from gmm_jax.fitting.search import explore, run_searches
 from gmm_jax.fitting.tasks import Budget
 
@@ -26,7 +26,7 @@ def search_and_finish(
     scout = (
         solver if name in ("em", "qn2", "squarem", "anderson") else solvers.resolve(solvers.DEFAULT)
     )
-    schedule = problem.schedule(8, searching=True, on_sample=True)
+    schedule = problem.schedule(8, Work.search)
     watch.progress.stage = "searching"
     (best,), interrupted = run_searches(
         [(problem, explore(problem, seed))], scout, seed, schedule, watch

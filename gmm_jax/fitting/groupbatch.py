@@ -1,8 +1,8 @@
 """Fit many small data sets as one batch of runs, each on its own stretch of one table."""
 
-from collections.abc import Iterator
+import threading
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -27,7 +27,7 @@ from gmm_jax.fitting.monitor import Rules, Task
 from gmm_jax.fitting.progress import Progress
 from gmm_jax.fitting.result import Fit, Trace
 from gmm_jax.fitting.runtime import cores, pick, spread, stack
-from gmm_jax.fitting.schedule import Schedule, power_of_two
+from gmm_jax.fitting.schedule import Precision, Schedule, Work
 from gmm_jax.fitting.search import REAL_GAIN
 from gmm_jax.fitting.tasks import Budget, build_tasks, fewest_rows
 
@@ -35,8 +35,7 @@ Numbers = Int[np.ndarray, " groups"]
 # Each run's group, the fields of its `Scaling`, and its start.
 Runs = tuple[Numbers, tuple[Any, ...], Params]
 KINDS = ("kmeans++", "rescaled", "sphered", "random-rows")
-RUNS_AT_ONCE = 4096
-CELLS_AT_ONCE = 2**15
+CELLS_AT_ONCE = 2**18
 # Starts for a group that its first ones left without a sound run.
 MORE_STARTS = 12
 # In widths. The two halves of a cluster lie under 3.5 apart.
@@ -91,56 +90,50 @@ class Stack:
         )  # fmt: skip
 
 
-class _Lanes(Schedule):
-    def steps(self, width: int, units: int) -> int:
-        """Groups end at very different times, so finished runs are dropped often."""
-        return 8 if units > 8 * cores() else 24 if units > cores() else 64
-
-
 def fit_together(
     rows: Stack, groups: Numbers, k: int, family: str, seeds: int | None, seed: int,
-    budget: Budget, progress: Progress,
-) -> Iterator[dict[int, Fit]]:  # fmt: skip
-    """Yield sound fits, some at a time. A group's later fit is better than its earlier one."""
+    budget: Budget, progress: Progress, fits: dict[int, Fit],
+) -> None:  # fmt: skip
+    """Put each group's best sound fit so far in ``fits``, which so survive Ctrl-C."""
     row, dims = family_named(family), len(rows.table.columns)
     shape = Shape(k, dims, "full" if row.layout == "shared" and k == 1 else row.layout)
-    # Lanes with rows of their own share no features, so lifting would not repay its program.
-    width = min(power_of_two(3e-5 / shape.seconds(128)), 64)
-    depth = min(4 * width, 16) if width > 1 else 1
-    schedule = _Lanes(shape, 128, ((False, rows.dtype),), width, split=False, depth=depth)
-    # Lanes wait for the longest of their batch, so like sizes go together.
-    groups = groups[np.argsort(rows.sizes[groups], kind="stable")]
+    exact, complete = Precision(rows.dtype, rows.dtype), not rows.source.gaps
+    schedule = Schedule.choose(shape, 128, exact, 1024, Work.groups, complete)
     reached, plain = np.full(len(rows.sizes), -np.inf), np.zeros(len(rows.sizes), bool)
+    caller = threading.current_thread()
 
-    def attempt(left: Numbers, tries: range) -> Iterator[dict[int, Fit]]:
-        at_once = max(min(RUNS_AT_ONCE, 2**20 // (k * dims * max(dims, k))) // len(tries), 1)
-        for some in np.split(left, range(at_once, len(left), at_once)):
-            if not (begun := _begin(rows, some, k, row, seed, tries)):
-                continue
-            owners, scaling, points = begun
-            tasks = _tasks(rows, owners, Scaling(*scaling), points, row, budget, reached[owners])
-            outcome = drive(rows.source, tasks, schedule, Watch(progress))
-            best = outcome.ranking()
-            best = best[np.unique(owners[best], return_index=True)[1]]
-            best = best[outcome.sound[best] & (outcome.objective[best] > reached[owners[best]])]
-            interrupted = outcome.interrupted
-            owners, scaling, outcome = pick((owners, scaling, outcome), best)
-            reached[owners] = outcome.objective + REAL_GAIN
+    def solve(tries: range, piece: Numbers) -> None:
+        if not (begun := _starts(rows, piece, k, row, seed, tries)):
+            return
+        owners, scaling, points = begun
+        tasks = _tasks(rows, owners, Scaling(*scaling), points, row, budget, reached[owners])
+        progress.stage = f"{len(fits):,} of {len(rows.sizes):,} groups fitted"
+        watch = Watch(progress) if threading.current_thread() is caller else None
+        outcome = drive(rows.source, tasks, schedule, watch)
+        best = outcome.ranking()
+        best = best[np.unique(owners[best], return_index=True)[1]]
+        best = best[outcome.sound[best] & (outcome.objective[best] > reached[owners[best]])]
+        interrupted = outcome.interrupted
+        owners, scaling, outcome = pick((owners, scaling, outcome), best)
+        reached[owners] = outcome.objective + REAL_GAIN
+        if tries == range(1):
             plain[owners] = _plainly_apart(outcome.params, rows.sizes[owners])
-            yield _fits(rows, owners, Scaling(*scaling), outcome, family)
-            if interrupted:
-                raise KeyboardInterrupt
+        fits.update(_fits(rows, owners, Scaling(*scaling), outcome, family))
+        if interrupted:
+            raise KeyboardInterrupt
 
-    if k == 1:
-        yield from attempt(groups, range(1))
-        return
-    if seeds is None:
+    def attempt(left: Numbers, tries: range) -> None:
+        spread(partial(solve, tries), _pieces(rows, left, k, len(tries)), cores())
+
+    if seeds is None or k == 1:
         seeds = len(KINDS)
-        yield from attempt(groups, range(1))
-        yield from attempt(groups[~plain[groups]], range(1, seeds))
+        attempt(groups, range(1))
+        if k == 1:
+            return
+        attempt(groups[~plain[groups]], range(1, seeds))
     else:
-        yield from attempt(groups, range(seeds))
-    yield from attempt(groups[np.isinf(reached[groups])], range(seeds, seeds + MORE_STARTS))
+        attempt(groups, range(seeds))
+    attempt(groups[np.isinf(reached[groups])], range(seeds, seeds + MORE_STARTS))
 
 
 def _plainly_apart(params: Params, rows: Numbers) -> Bool[np.ndarray, " groups"]:
@@ -152,15 +145,16 @@ def _plainly_apart(params: Params, rows: Numbers) -> Bool[np.ndarray, " groups"]
     return distinct & (params.weights.min(1) * rows > 2 * dims + 2)
 
 
-def _begin(
-    rows: Stack, groups: Numbers, k: int, family: Family, seed: int, tries: range
-) -> Runs | None:
-    """``groups`` are in order of size, so each piece of them needs little padding."""
-    cells = np.cumsum(rows.sizes[groups]) * len(rows.table.columns) // CELLS_AT_ONCE
-    cuts = np.flatnonzero(np.diff(cells) + np.diff(np.log2(rows.sizes[groups]) // 1)) + 1
-    pieces = [piece for piece in np.split(groups, cuts) if len(piece)]
-    made = spread(lambda piece: _starts(rows, piece, k, family, seed, tries), pieces, cores())
-    return stack([runs for runs in made if runs]) if any(made) else None
+def _pieces(rows: Stack, groups: Numbers, k: int, tries: int) -> list[Numbers]:
+    """Groups of like size, which need little padding. While one thread makes a piece's starts in
+    NumPy, another runs its own in XLA."""
+    groups, dims = groups[np.argsort(rows.sizes[groups], kind="stable")], len(rows.table.columns)
+    cells = np.cumsum(rows.sizes[groups] * (dims + k) + tries * k * dims * max(dims, k) * 2)
+    most = CELLS_AT_ONCE * (1 if jax.default_backend() == "cpu" else 32)
+    count = max(-(-cells.max(initial=0) // (most * cores())), 1) * cores()
+    cuts = np.diff(cells * count // (cells.max(initial=0) + 1))
+    cuts += np.diff(np.log2(rows.sizes[groups]).astype(int) // 3)
+    return [piece for piece in np.split(groups, np.flatnonzero(cuts) + 1) if len(piece)][::-1]
 
 
 def _starts(
@@ -223,22 +217,24 @@ def _fits(
     )
     outcome.trace[..., 1:] += (scaling.offset / totals[groups])[:, None, None]
     lengths = np.isfinite(outcome.trace[..., 0]).sum(1)
-    likelihoods = outcome.log_likelihood + scaling.offset
+    numbers = outcome.log_likelihood + scaling.offset, outcome.status, outcome.passes.astype(int)
+    numbers += groups, rows.sizes[groups], totals[groups], lengths
+    each = zip(*jax.tree.leaves(params), outcome.trace, *(a.tolist() for a in numbers), strict=True)
     return {
-        int(group): Fit(
-            params=Params(params.logits[i], params.means[i], params.scales[i], family),
-            log_likelihood=float(likelihoods[i]),
+        group: Fit(
+            params=Params(logits, means, scales, family),
+            log_likelihood=likelihood,
             status=status,
-            passes=int(outcome.passes[i]),
+            passes=passes,
             family=family,
             solver=SOLVER.name,
             parameters=count,
             columns=table.columns,
             named=table.named,
-            rows=int(rows.sizes[group]),
-            weight=float(totals[group]),
+            rows=size,
+            weight=weight,
             notes=(ENDINGS[status],) if status in ENDINGS else (),
-            trace=Trace(*outcome.trace[i, : lengths[i]].T.copy()),
+            trace=Trace(trace[:length, 0], trace[:length, 1], trace[:length, 2]),
         )
-        for i, (group, status) in enumerate(zip(groups, outcome.status.tolist(), strict=True))
+        for logits, means, scales, trace, likelihood, status, passes, group, size, weight, length in each
     }

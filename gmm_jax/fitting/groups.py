@@ -98,8 +98,7 @@ def fit_groups(
     try:
         with Progress(progress) as shown, precision():
             small = np.flatnonzero((rows >= needed) & (stack.sizes <= MOST_ROWS))
-            for some in fit_together(stack, small, k, family, seeds, seed, budget, shown):
-                fits |= some
+            fit_together(stack, small, k, family, seeds, seed, budget, shown, fits)
             for i in sorted(set(range(len(names))) - fits.keys() - failed.keys()):
                 shown.update(len(fits), len(names), 0)
                 try:

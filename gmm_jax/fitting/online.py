@@ -13,11 +13,12 @@ from gmm_jax.core.params import Params
 from gmm_jax.core.penalty import Penalty
 from gmm_jax.core.planning import Shape
 from gmm_jax.data.sources import Source
-from gmm_jax.fitting.runtime import precision, program, widest
+from gmm_jax.fitting.compiling import program
+from gmm_jax.fitting.runtime import precision, widest
 from gmm_jax.solvers.stepwise import StepwiseEM
 
 
-@program(0)
+@program(static=1)
 def _step(
     plan: Plan, family: Family, params: Params, rows: Rows, weight: Scalar, seen: Scalar,
     ridge: Scalar,

@@ -21,7 +21,7 @@ from gmm_jax.fitting.ground import SURVEY_ROWS, Ground, check_size, choose_preci
 from gmm_jax.fitting.monitor import Rules, Task
 from gmm_jax.fitting.moves import Moves
 from gmm_jax.fitting.runtime import precision, stack
-from gmm_jax.fitting.schedule import LONGEST_CALL, Schedule
+from gmm_jax.fitting.schedule import Schedule, Work
 from gmm_jax.fitting.tasks import Budget, build_tasks, fewest_rows, padded
 
 
@@ -203,14 +203,12 @@ class Problem:
         """Stacked parameters without the spare slots."""
         return jax.tree.map(lambda a: a[:, : self.k], params)
 
-    def schedule(self, runs: int, searching: bool = False, on_sample: bool = False) -> Schedule:
+    def schedule(self, runs: int, work: Work = Work.runs) -> Schedule:
+        """A search or a grid runs on the sample."""
         ground = self.ground
-        source = ground.sample_source if on_sample else ground.source
-        chosen = Schedule.choose(self.shape, len(source), ground.precision, runs, searching)
-        # A lone component's sums do not depend on it. XLA sees that in the diagonal kernel, and
-        # within one compiled loop makes them only once.
-        lone = self.shape.components == 1 and self.shape.layout == "diagonal" and not source.gaps
-        return replace(chosen, split=False) if lone and chosen.step < LONGEST_CALL else chosen
+        source = ground.source if work is Work.runs else ground.sample_source
+        plain = source.mesh is None and not ground.data.absent.any()
+        return Schedule.choose(self.shape, len(source), ground.precision, runs, work, plain)
 
     def solve(
         self,

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -19,22 +19,22 @@ from gmm_jax.core.mstep import project
 from gmm_jax.core.params import Params
 from gmm_jax.core.pytree import choose
 from gmm_jax.data.sources import Block
+from gmm_jax.fitting.compiling import program
 from gmm_jax.fitting.monitor import Run, Status, Task, advance
-from gmm_jax.fitting.runtime import pick, program
+from gmm_jax.fitting.runtime import pick
 
-MOST_STEPS = 256
 # The families without a closed form iterate.
 PROJECTIONS = 20
 # The reach and the rounding error of the kernel in use.
 Accuracy = Float[Array, " 2"]
 
 
-def _each(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`jax.vmap`, except that a lone run is not batched, so that it can take branches."""
+def _each(function: Callable[..., Any], batch: Any = jax.vmap) -> Callable[..., Any]:
+    """``batch(function)``, except that a lone run is not batched, so that it can take branches."""
 
     def mapped(*trees: Any) -> Any:
         if len(jax.tree.leaves(trees)[0]) > 1:
-            return jax.vmap(function)(*trees)
+            return batch(function)(*trees)
         return jax.tree.map(lambda a: a[None], function(*pick(trees, 0)))
 
     return mapped
@@ -81,33 +81,35 @@ def _step(task: Task, run: Run, stats: Stats) -> tuple[Any, Params, Any]:
     return state, point, task.solver.cost(state) if task.model.evaluate is not None else 1
 
 
-@program(0)
-def begin(rough: bool, tasks: Task) -> tuple[Params, Run]:
+@program(static=1, stacked=1)
+def begin(rough: bool, tasks: Task) -> tuple[Task, Run]:
     """Move each start into its family, unless it may stay ``rough``, and set up its solver."""
 
-    def one(task: Task) -> tuple[Params, Run]:
+    def one(task: Task) -> tuple[Task, Run]:
         model = task.model
         start = model.start
         if model.family.constrained and not rough:
             start = lax.fori_loop(0, PROJECTIONS, lambda _, p: project(p, model.family), start)
-        return start, Run.at(replace(task, model=replace(model, start=start)))
+        task = replace(task, model=replace(model, start=start))
+        return task, Run.at(task)
 
     return _each(one)(tasks)
 
 
-@program(0, 1, 2, 3)
+@program(static=5, stacked=2)
 def steps(
     plan: Plan,
     mesh: Mesh | None,
     hands_on: bool,
     width: int,
+    most: int,
     tasks: Task,
     runs: Run,
     block: Block,
     accuracy: Accuracy,
     count: Any,
-) -> tuple[Run, Float[Array, "units steps width 3"]]:
-    """Up to ``count`` steps on rows that are all at hand. ``hands_on`` solvers reach them too.
+) -> tuple[Run, Float[Array, "runs most 3"]]:
+    """Up to ``count`` ≤ ``most`` steps on rows that are at hand, which ``hands_on`` solvers see.
 
     The runs go in units of ``width``, one unit after another, so that each stops when it is done.
     """
@@ -122,6 +124,7 @@ def steps(
             )
 
         stats = evaluate(run.point)
+        task = replace(task, model=task.model.knowing(stats))
         if getattr(task.solver, "batch_size", None):
             step = _minibatch_step(plan, task, run, parts[0])
         else:
@@ -136,26 +139,26 @@ def steps(
         def all_step(carry: tuple[Any, Run, Array]) -> tuple[Any, Run, Array]:
             i, runs, trace = carry
             runs, lines = _each(one)(pair[0], runs)
-            return i + 1, runs, trace.at[i].set(lines)
+            return i + 1, runs, trace.at[:, i].set(lines)
 
-        trace = jnp.full((MOST_STEPS, width, 3), jnp.nan, runs.passes.dtype)
+        trace = jnp.full((width, most, 3), jnp.nan, runs.passes.dtype)
         return lax.while_loop(unfinished, all_step, (0, pair[1], trace))[1:]
 
     lanes = len(runs.status)
     units = jax.tree.map(lambda a: a.reshape(lanes // width, width, *a.shape[1:]), (tasks, runs))
-    ended, trace = lax.map(unit, units)
-    return jax.tree.map(lambda a: a.reshape(lanes, *a.shape[2:]), ended), trace
+    ended = _each(unit, lambda f: partial(lax.map, f))(units)
+    return jax.tree.map(lambda a: a.reshape(lanes, *a.shape[2:]), ended)
 
 
-@program(0, 1)
+@program(static=2, stacked=1)
 def partial_sums(
     plan: Plan, mesh: Mesh | None, g: Gaussians, rows: Rows
-) -> Float[Array, "runs sums"]:
+) -> tuple[Float[Array, "runs sums"]]:
     """The pass over some of the rows, as one vector a run for the host to add up."""
-    return _each(lambda one: ravel_pytree(_sums(plan, mesh, one, rows))[0])(g)
+    return _each(lambda one: ravel_pytree(_sums(plan, mesh, one, rows))[:1])(g)
 
 
-@program()
+@program(stacked=3)
 def step_from_sums(
     tasks: Task, runs: Run, sums: Float[Array, "runs sums"], accuracy: Accuracy
 ) -> tuple[Run, Float[Array, "runs 4"], Gaussians]:
@@ -166,6 +169,7 @@ def step_from_sums(
         point = run.point
         unravel = ravel_pytree((run.passes, point.logits, point.means, point.scales))[1]
         stats = Stats(point, *unravel(sums))
+        task = replace(task, model=task.model.knowing(stats))
         step, spent = _step(task, run, stats), run.passes
         run, line = advance(task, run, stats, step, *accuracy)
         # The same as scoring `run.point`, but with factors that were inverted already.

@@ -11,6 +11,7 @@ from gmm_jax.core.planning import Shape
 from gmm_jax.data import cluster
 from gmm_jax.data.sources import Block, Source, portion
 from gmm_jax.fitting import programs
+from gmm_jax.fitting.compiling import Style
 from gmm_jax.fitting.monitor import Run, Status, Task
 from gmm_jax.fitting.runtime import spread
 from gmm_jax.fitting.schedule import LONGEST_CALL
@@ -19,21 +20,25 @@ from gmm_jax.fitting.schedule import LONGEST_CALL
 class Leg:
     """One batch of runs. ``progress`` is the runs, and their new lines of the trace."""
 
-    def __init__(self, plan: Plan, accuracy: np.ndarray, tasks: Task, runs: Run) -> None:
-        self.plan, (self._tasks, self._accuracy) = plan, jax.device_put((tasks, accuracy))
+    def __init__(
+        self, plan: Plan, style: Style, accuracy: np.ndarray, tasks: Task, runs: Run
+    ) -> None:
+        self.plan, self.style = plan, style if style is Style.compact else Style.plain
+        fixed = (tasks, accuracy) if style is Style.compact else jax.device_put((tasks, accuracy))
+        self._step = lambda runs, sums: programs.step_from_sums(
+            fixed[0], runs, sums, fixed[1], style=self.style
+        )
         self.progress: tuple[Run, list[np.ndarray]] = runs, []
         size = 1 + sum(leaf[0].size for leaf in jax.tree.leaves(runs.point))
         self.sums = np.zeros((len(runs.status), size), runs.passes.dtype)
         # A step of runs marked as ended changes nothing, and gives the first pass its constants.
         ended = replace(runs, status=runs.status + Status.budget)
-        self.scorer = programs.step_from_sums(self._tasks, ended, self.sums, self._accuracy)[2]
+        self.scorer = self._step(ended, self.sums)[2]
 
     def step(self) -> bool:
         """Use up ``sums``. Returns whether any run goes on."""
         runs, lines = self.progress
-        runs, found, self.scorer = programs.step_from_sums(
-            self._tasks, runs, self.sums, self._accuracy
-        )
+        runs, found, self.scorer = self._step(runs, self.sums)
         line = np.asarray(found)
         self.progress, self.sums = (runs, [*lines, line[:, :3]]), np.zeros_like(self.sums)
         return bool((line[:, 3] == Status.running).any())
@@ -72,7 +77,14 @@ def relay(source: Source, shape: Shape, legs: list[Leg], count: int, threads: in
 
     def add_up(job: Job) -> list[tuple[Leg, np.ndarray]]:
         parts = [
-            (leg, np.asarray(programs.partial_sums(leg.plan, source.mesh, leg.scorer, rows)))
+            (
+                leg,
+                np.asarray(
+                    programs.partial_sums(leg.plan, source.mesh, leg.scorer, rows, style=leg.style)[
+                        0
+                    ]
+                ),
+            )
             for rows in job.rows or job.read(source)
             for leg in job.legs
         ]

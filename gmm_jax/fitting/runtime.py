@@ -1,4 +1,4 @@
-"""How the host layer runs programs: in which precision, with which options, on which threads."""
+"""How the host layer runs programs: in which precision, and on which threads."""
 
 import functools
 import os
@@ -14,18 +14,6 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 T = TypeVar("T")
-CPU_OPTIONS: dict[str, Any] = {
-    # Use AVX-512 where there is one.
-    "xla_cpu_prefer_vector_width": 512,
-    # Leave only matrix products to the kernel library: XLA's own loops do the rest faster.
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-    # A quarter less compiling, and the loops run no slower.
-    "xla_cpu_opt_preset": "CPU_OPT_PRESET_FAST_COMPILE",
-    "xla_disable_hlo_passes": "tree_reduction_rewriter",
-    "xla_cpu_enable_concurrency_optimized_scheduler": False,
-}
-# An older code generator, where XLA still has it: a third less compiling, but slower long loops.
-HASTY_OPTIONS: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False}
 
 
 def widest() -> np.dtype:
@@ -59,61 +47,6 @@ def precision() -> Iterator[None]:
     """The setting for host work: float64 in this thread and one BLAS thread, for the duration."""
     with jax.enable_x64(widest() == np.float64), _one_blas_thread():
         yield
-
-
-@functools.cache
-def _options(hasty: bool) -> dict[str, Any]:
-    if jax.default_backend() != "cpu":
-        return {}
-    settled, wanted = (_options(False), HASTY_OPTIONS) if hasty else ({}, CPU_OPTIONS)
-    try:
-        jax.jit(lambda: (), compiler_options=wanted).lower().compile()
-    except jax.errors.JaxRuntimeError:
-        # XLA drops options freely, and they only affect speed.
-        return settled
-    return settled | wanted
-
-
-def _wants_inline() -> bool:
-    """JAX hands a CPU program to a worker thread, unless it holds a callback. The system then
-    often wakes two workers on one core, which halves the speed of a pass. So programs carry a
-    callback that is never reached, unless that would keep them out of a persistent cache."""
-    settings = jax.config.values
-    return (
-        jax.default_backend() == "cpu"
-        and jax.device_count() == 1
-        and settings.get("jax_cpu_enable_async_dispatch", False)
-        and not settings.get("jax_compilation_cache_dir")
-    )
-
-
-def program(*static: int) -> Callable[[Callable[..., T]], Callable[..., T]]:
-    """`jax.jit` for the host, put off until the first call so that import starts no backend.
-
-    A call with ``hasty=True`` says that compiling would outlast running.
-    """
-
-    def decorate(function: Callable[..., T]) -> Callable[..., T]:
-        @functools.cache
-        def compiled(hasty: bool) -> Callable[..., T]:
-            options = _options(hasty)
-            jit = functools.partial(jax.jit, static_argnums=static, compiler_options=options)
-            if not _wants_inline():
-                return jit(function)
-
-            def inline(*args: Any, never: jax.Array) -> tuple[T, jax.Array]:
-                unreached = functools.partial(
-                    jax.pure_callback, np.bool_, jax.ShapeDtypeStruct((), bool)
-                )
-                return function(*args), jax.lax.cond(never, unreached, lambda: never)
-
-            inline.__name__ = function.__name__
-            jitted, never = jit(inline), jax.device_put(False)
-            return lambda *args: jitted(*args, never=never)[0]
-
-        return functools.wraps(function)(lambda *args, hasty=False: compiled(hasty)(*args))
-
-    return decorate
 
 
 @functools.cache

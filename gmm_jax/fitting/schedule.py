@@ -4,6 +4,7 @@ Every choice rests on shapes and estimated costs, never on a clock, so results r
 """
 
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NamedTuple
 
 import jax
@@ -12,13 +13,23 @@ import numpy as np
 from gmm_jax.core.estep import Plan
 from gmm_jax.core.planning import Shape
 from gmm_jax.data.tiles import tile_rows
-from gmm_jax.fitting.programs import MOST_STEPS
+from gmm_jax.fitting.compiling import Style, can_be_compact
 from gmm_jax.fitting.runtime import cores
 
 # In estimated seconds.
 LONGEST_CALL = 0.2
 COMPILING = 1.5
 TINY_STEP = 2e-5
+WAKING_A_THREAD = 2e-4
+
+
+class Work(Enum):
+    """What the runs are for. All but the first end at very different times."""
+
+    runs = auto()
+    search = auto()
+    grid = auto()
+    groups = auto()
 
 
 class Precision(NamedTuple):
@@ -33,55 +44,82 @@ def power_of_two(n: float) -> int:
     return 1 << max(int(np.ceil(n)) - 1, 0).bit_length()
 
 
+def _width(shape: Shape, rows: int, runs: int, work: Work) -> int:
+    """Lanes share a chunk's features, and share the fixed cost of each operation."""
+    step = shape.seconds(rows)
+    if jax.default_backend() != "cpu":
+        return min(power_of_two(runs), power_of_two(0.02 / step), 1024)
+    if work is not Work.runs:
+        seconds, most = {Work.search: (4e-5, 4), Work.grid: (4e-4, 4), Work.groups: (3e-5, 64)}[
+            work
+        ]
+        return min(power_of_two(seconds / step), most)
+    useful = max(power_of_two(48 / shape.components), min(power_of_two(2e-4 / step), 128))
+    return min(useful, power_of_two(runs / cores()), power_of_two(LONGEST_CALL / step / 4))
+
+
 @dataclass(frozen=True)
 class Schedule:
     """``ladder`` lists (lifted, dtype) from fastest to most accurate. With ``split``, the host
     adds up each pass from pieces of the rows; otherwise whole blocks of steps are one call,
-    which takes up to ``depth`` units of ``width`` runs. ``tiny`` work is mostly compiling."""
+    which takes up to ``depth`` units of ``width`` runs."""
 
     shape: Shape
     rows: int
+    work: Work
     ladder: tuple[tuple[bool, str], ...]
     width: int
     split: bool
     depth: int
-    tiny: bool = False
+    style: Style
 
     @classmethod
     def choose(
-        cls, shape: Shape, rows: int, precision: Precision, runs: int, searching: bool = False
+        cls, shape: Shape, rows: int, precision: Precision, runs: int, work: Work, plain: bool
     ) -> "Schedule":
-        """For ``runs`` at a time. A search's runs end at very different times, and some come
-        alone, so its units are narrow."""
+        """For ``runs`` at a time. ``plain`` rows have no gaps, and are on one device."""
         step = shape.seconds(rows)
-        if jax.default_backend() != "cpu":
-            width = min(power_of_two(runs), power_of_two(0.02 / step), 1024)
-        elif searching:
-            width = min(power_of_two((4e-5 if runs <= 8 else 4e-4) / step), 4)
-        else:
-            # Lanes share a chunk's features, and share the fixed cost of each operation.
-            useful = max(power_of_two(48 / shape.components), min(power_of_two(2e-4 / step), 128))
-            width = min(useful, power_of_two(runs / cores()), power_of_two(LONGEST_CALL / step / 4))
+        small = shape.is_small(rows, batched=work is Work.runs and runs >= 8)
+        compact = plain and small and can_be_compact()
+        width = 1 if compact else _width(shape, rows, runs, work)
         split = width * step > LONGEST_CALL
-        if cores() > 1:
-            split |= step > 2e-3 and runs <= 8 if searching else runs < cores() and step > 2.5e-4
+        # A lone component's sums do not depend on it. XLA sees that in the diagonal kernel, and
+        # within one compiled loop makes them only once.
+        if cores() > 1 and not (plain and shape.components == 1 and shape.layout == "diagonal"):
+            split |= work is Work.search and step > 2e-3
+            split |= work is Work.runs and runs < cores() and step > 2.5e-4
 
-        ladder = [(True, precision.first), (True, precision.last), (False, precision.last)]
+        ladder = [
+            (not compact, precision.first),
+            (not compact, precision.last),
+            (False, precision.last),
+        ]
         tiny = step < TINY_STEP and runs <= 32 and rows * shape.components * shape.dims < 20_000
-        if tiny:
-            # The fast kernels could not repay compiling a second program.
+        if tiny or work is Work.groups:
+            # The fast kernels could not repay a second program, or would share no features.
             ladder = ladder[-1:]
         # Each call costs the host about as much as copying the state of this many numbers.
         light = 2**11 // (width * shape.components * (shape.features + shape.dims))
         depth = min(power_of_two(runs / width / cores()), power_of_two(light), 16)
-        return cls(shape, rows, tuple(dict.fromkeys(ladder)), width, split, depth, tiny)
+        if compact:
+            depth = min(power_of_two(runs if tiny else runs / cores()), power_of_two(2 * light), 64)
+        style = Style.compact if compact else Style.hasty if tiny else Style.plain
+        return cls(shape, rows, work, tuple(dict.fromkeys(ladder)), width, split, depth, style)
 
     @property
     def step(self) -> float:
         return self.shape.seconds(self.rows)
 
+    @property
+    def most_steps(self) -> int:
+        """The length of a call's trace, which is copied whether it is used or not."""
+        return 256 if self.work is Work.runs else 64
+
     def plan(self, rung: int, width: int) -> Plan:
-        plan = self.shape.plan(*self.ladder[rung], self.rows, width)
+        lifted, dtype = self.ladder[rung]
+        if self.style is Style.compact:
+            return self.shape.unrolled(dtype, self.rows)
+        plan = self.shape.plan(lifted, dtype, self.rows, width)
         # Under `vmap`, every branch would run.
         if plan.lifted and width == 1 and self.shape.may_skip(self.rows):
             return plan._replace(skips=True, chunk=tile_rows(self.rows))
@@ -92,6 +130,11 @@ class Schedule:
         reach = np.inf if rung == len(self.ladder) - 1 else plan.reach
         return np.array([reach, np.finfo(plan.dtype).eps], float)
 
+    def threads(self, runs: int) -> int:
+        """Groups bring their own threads. A short run takes about ten steps."""
+        brief = self.style is Style.compact and 10 * runs * self.step < WAKING_A_THREAD
+        return 1 if brief or self.work is Work.groups else cores()
+
     def steps(self, width: int, units: int) -> int:
         """Steps between returns to the host, which drops finished runs and hears Ctrl-C.
 
@@ -100,5 +143,5 @@ class Schedule:
         step = self.step * width
         steps = LONGEST_CALL / step / (1 if self.split else min(self.depth, -(-units // cores())))
         if width > 1 and units > cores():
-            steps = min(steps, max(0.01 / step, 16))
-        return int(np.clip(steps * (10 if self.split else 1), 1, MOST_STEPS))
+            steps = min(steps, 8 if self.work is Work.groups else max(0.01 / step, 16))
+        return int(np.clip(steps * (10 if self.split else 1), 1, self.most_steps))

@@ -18,12 +18,13 @@ from gmm_jax.data import blocks, limits
 from gmm_jax.data.checks import refuse_infinite
 from gmm_jax.data.sources import by_gaps, most_gaps, padded
 from gmm_jax.data.tables import Table
-from gmm_jax.fitting.runtime import cores, precision, program, spread, widest
+from gmm_jax.fitting.compiling import Style, program
+from gmm_jax.fitting.runtime import cores, precision, spread, widest
 
 BLOCK_CELLS = 2**19
 
 
-@program(0, 1)
+@program(static=2)
 def _answer(answer: Callable[..., Any], plan: Plan, params: Params, rows: Rows) -> Any:
     return density.by_row(answer, Gaussians.of(params), rows, plan)
 
@@ -67,7 +68,9 @@ def score(answer: Callable[..., Any], params: Params, table: Table) -> np.ndarra
             return x
         seen, shift = (x - middle, 0 * middle) if x.itemsize > dtype.itemsize else (x, middle)
         rows = Rows(padded(seen), 0, len(x), shift, np.ones_like(middle), gaps=gaps)
-        found = np.asarray(_answer(answer, plan, params, rows, hasty=few))[: len(x)]
+        found = np.asarray(
+            _answer(answer, plan, params, rows, style=Style.hasty if few else Style.plain)
+        )[: len(x)]
         return (
             np.where(np.isnan(x), found + middle, x) if answer is density.expected_cells else found
         )
@@ -86,7 +89,7 @@ def score(answer: Callable[..., Any], params: Params, table: Table) -> np.ndarra
     return out
 
 
-@program(0)
+@program(static=1)
 def _draw(size: int, params: Params, seed: Any, block: Any) -> Any:
     return sample(params, jax.random.fold_in(jax.random.key(seed), block), size)
 

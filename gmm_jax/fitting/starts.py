@@ -11,6 +11,7 @@ from jaxtyping import Float, Int
 from gmm_jax.core.params import Params
 
 Points = Float[np.ndarray, "sets rows dims"]
+Extended = Float[np.ndarray, "sets dims+2 rows"]
 Weights = Float[np.ndarray, "sets rows"]
 # Uniform numbers of the given shape for each set, from that set's own stream.
 Random = Callable[..., np.ndarray]
@@ -23,44 +24,52 @@ def streams(seed: int, runs: range) -> Random:
     return lambda *shape: np.stack([generator.random(shape) for generator in generators])
 
 
-def _draw(z: Points, mass: Weights, uniform: Float[np.ndarray, "sets draws"]) -> Points:
+def _extended(z: Points) -> Extended:
+    """Rows as columns, over a one and their squared length: a product then gives distances."""
+    out = np.empty((len(z), z.shape[2] + 2, z.shape[1]))
+    out[:, :-2], out[:, -2] = z.mT, 1
+    np.einsum("sdn,sdn->sn", out[:, :-2], out[:, :-2], out=out[:, -1])
+    return out
+
+
+def _distances(x: Extended, centres: Points) -> Float[np.ndarray, "sets centres rows"]:
+    """Squared, and to rounding, so perhaps a little under zero."""
+    lengths = np.einsum("skd,skd->sk", centres, centres)[..., None]
+    return np.concatenate([-2 * centres, lengths, np.ones_like(lengths)], -1) @ x
+
+
+def _draw(x: Extended, mass: Weights, uniform: Float[np.ndarray, "sets draws"]) -> Points:
     """Rows drawn in proportion to ``mass``."""
     running = np.cumsum(mass, -1)
-    at = (running[:, None] <= (uniform * running[:, -1:])[..., None]).sum(-1)
-    return z[np.arange(len(z))[:, None], np.minimum(at, z.shape[1] - 1)]
+    at = (running[:, None] > (uniform * running[:, -1:])[..., None]).argmax(-1)
+    return x[np.arange(len(x))[:, None], :-2, at]
 
 
-def _distances(
-    z: Points, norms: Weights, centres: Points
-) -> Float[np.ndarray, "sets centres rows"]:
-    squares = (-2 * centres) @ z.mT
-    squares += norms[:, None]
-    squares += (centres**2).sum(-1)[..., None]
-    return np.maximum(squares, 0, out=squares)
+def _nearest(x: Extended, centres: Points) -> Int[np.ndarray, "sets rows"]:
+    # Two plain reductions vectorise, where argmin does not.
+    distances, k = _distances(x, centres), centres.shape[1]
+    numbers = np.arange(k, dtype=np.min_scalar_type(k))[:, None]
+    return ((distances == distances.min(1, keepdims=True)) * numbers).max(1)
 
 
-def nearest(z: Points, centres: Points) -> Int[np.ndarray, "sets rows"]:
-    return (z @ centres.mT - (centres**2).sum(-1)[:, None] / 2).argmax(-1)
-
-
-def seed_centres(
-    z: Points, w: Weights, k: int, random: Random, greedy: bool, known: Points | None = None
+def _seed_centres(
+    x: Extended, w: Weights, k: int, random: Random, greedy: bool, known: Points | None
 ) -> Points:
     """Greedy k-means++ (Arthur and Vassilvitskii 2007), or else distinct rows at random.
 
     Rows of ``known`` that are not NaN are centres already.
     """
-    uniform, sets = random(k, 2 + int(np.log(k)) if greedy else 1), np.arange(len(z))
-    norms = np.einsum("snd,snd->sn", z, z)
-    centres = np.full((len(z), k, z.shape[-1]), np.nan) if known is None else known.copy()
+    uniform, sets = random(k, 2 + int(np.log(k)) if greedy else 1), np.arange(len(x))
+    centres = np.full((len(x), k, x.shape[1] - 2), np.nan) if known is None else known.copy()
     given = ~np.isnan(centres[0, :, 0])
-    closest = _distances(z, norms, centres[:, given]).min(1) if given.any() else None
+    closest = _distances(x, centres[:, given]).min(1) if given.any() else None
     for j in np.flatnonzero(~given):
         if closest is None:
-            tried = _draw(z, w, uniform[:, j, :1])
+            tried = _draw(x, w, uniform[:, j, :1])
         else:
-            tried = _draw(z, w * (closest if greedy else closest > 1e-14 * norms), uniform[:, j])
-        after = _distances(z, norms, tried)
+            odds = np.maximum(closest, 0) if greedy else closest > 1e-14 * x[:, -1]
+            tried = _draw(x, w * odds, uniform[:, j])
+        after = _distances(x, tried)
         after = after if closest is None else np.minimum(after, closest[:, None], out=after)
         best = (after @ w[..., None])[..., 0].argmin(-1)
         centres[:, j], closest = tried[sets, best], after[sets, best]
@@ -68,57 +77,67 @@ def seed_centres(
 
 
 def _members(labels: np.ndarray, w: Weights, k: int) -> Float[np.ndarray, "sets components rows"]:
-    return (labels[:, None] == np.arange(k)[:, None]) * w[:, None]
+    return (labels[:, None] == np.arange(k, dtype=labels.dtype)[:, None]) * w[:, None]
 
 
-def lloyd(z: Points, w: Weights, centres: Points, rounds: int) -> Points:
-    labels = None
+def _lloyd(x: Extended, w: Weights, centres: Points, rounds: int) -> Int[np.ndarray, "sets rows"]:
+    labels = _nearest(x, centres)
     for _ in range(rounds):
-        labels, before = nearest(z, centres), labels
-        if before is not None and (labels == before).all():
+        sums = _members(labels, w, centres.shape[1]) @ x[:, :-1].mT
+        counts = sums[..., -1:]
+        centres = np.where(counts > 0, sums[..., :-1] / np.maximum(counts, 1e-300), centres)
+        labels, before = _nearest(x, centres), labels
+        if (labels == before).all():
             break
-        members = _members(labels, w, centres.shape[1])
-        counts = members.sum(-1, keepdims=True)
-        centres = np.where(counts > 0, members @ z / np.maximum(counts, 1e-300), centres)
-    return centres
+    return labels
+
+
+def _scatter(
+    d: Float[np.ndarray, "sets dims rows"], members: Float[np.ndarray, "sets components rows"]
+) -> Float[np.ndarray, "sets components dims dims"]:
+    """Σ members ddᵀ, in a loop over whichever is fewer: components or columns."""
+    if members.shape[1] <= d.shape[1]:
+        return np.stack([(d * m[:, None]) @ d.mT for m in members.swapaxes(0, 1)], 1)
+    return np.stack([members @ (d * column[:, None]).mT for column in d.swapaxes(0, 1)], -1)
 
 
 def moments(
-    z: Points, members: np.ndarray, layout: str, floor: np.ndarray, labels: np.ndarray | None = None
+    z: Points, members: np.ndarray, layout: str, floor: np.ndarray, hard: bool = False
 ) -> Params:
     """The mixture with each component's weighted moments. Each borrows one row's worth of the
     pooled covariance, and is kept well above the collapse ``floor``."""
-    total = members.sum((1, 2))[:, None]
-    unit = total / np.maximum((members.sum(1) > 0).sum(-1), 1)[:, None]
-    counts = members.sum(-1)
+    counts, weights = members.sum(-1), members.sum(1, keepdims=True)
+    total = counts.sum(1, keepdims=True)
+    unit = total / np.maximum(np.count_nonzero(weights, -1), 1)
     means = members @ z / np.maximum(counts, 1e-300)[..., None]
     # Hard groups are summed about their own means, which keeps far, narrow ones exact.
-    d = z if labels is None else z - np.take_along_axis(means, labels[..., None], 1)
-    first = means * (labels is None)
+    d = z.mT - means.mT @ (members > 0).astype(float) if hard else z.mT
+    first = means * (not hard)
     if layout == "diagonal":
-        scatter = members @ d**2 - counts[..., None] * first**2
+        scatter = members @ (d**2).mT - counts[..., None] * first**2
         pooled = scatter.sum(1, keepdims=True) / total[..., None]
         scales = np.sqrt(
             (scatter + unit[..., None] * pooled) / (counts + unit)[..., None]
             + 4 * floor[..., None, :]
         )
     else:
-        shared = members.sum(1, keepdims=True) if layout == "shared" else members
-        scatter = np.stack([shared @ (d * d[..., j, None]) for j in range(z.shape[-1])], -1)
-        correction = (counts[..., None] * first)[..., None] * first[..., None, :]
-        scatter -= correction.sum(1, keepdims=True) if layout == "shared" else correction
+        shared = layout == "shared"
+        scatter = _scatter(d, weights if shared else members)
+        if not hard:
+            correction = (counts[..., None] * first)[..., None] * first[..., None, :]
+            scatter -= correction.sum(1, keepdims=True) if shared else correction
         pooled = scatter.sum(1, keepdims=True) / total[..., None, None]
-        rows = (shared.sum(-1) + unit)[..., None, None]
+        rows = ((total if shared else counts) + unit)[..., None, None]
         covariances = (scatter + unit[..., None, None] * pooled) / rows
         ridge = 4 * floor[..., None, :] + 1e-12 * covariances.diagonal(axis1=-2, axis2=-1)
         scales = np.linalg.cholesky(covariances + ridge[..., None] * np.eye(z.shape[-1]))
     return Params(np.log(np.maximum(counts, unit) / total), means, scales)
 
 
-def from_labels(
-    z: Points, w: Weights, labels: np.ndarray, k: int, layout: str, floor: np.ndarray
-) -> Params:
-    return moments(z, _members(labels, w, k), layout, floor, labels)
+def around(z: Points, w: Weights, centres: Points, layout: str, floor: np.ndarray) -> Params:
+    """The moments of the rows nearest each centre."""
+    members = _members(_nearest(_extended(z), centres), w, centres.shape[1])
+    return moments(z, members, layout, floor, hard=True)
 
 
 def make(
@@ -132,16 +151,18 @@ def make(
         shares = random(k, z.shape[1])
         return moments(z, shares / shares.sum(1, keepdims=True) * w[:, None], layout, floor)
     if kind == "random-rows":
-        centres = seed_centres(z, w, k, random, greedy=False, known=known)
+        centres = _seed_centres(_extended(z), w, k, random, False, known)
         overall = moments(z, w[:, None], layout, floor).scales
         return Params(
             np.zeros(centres.shape[:2]), centres, overall.repeat(1 if layout == "shared" else k, 1)
         )
     space = z
     if kind == "sphered":
-        space = z @ np.linalg.inv(moments(z, w[:, None], "shared", floor).scales[:, 0]).mT
+        space = (np.linalg.inv(moments(z, w[:, None], "shared", floor).scales[:, 0]) @ z.mT).mT
     if kind == "rescaled":
         rough = make("kmeans++", z, w, k, "diagonal", floor, random, rounds=1)
         space = z / np.sqrt(rough.weights[:, None] @ rough.scales**2)
-    centres = lloyd(space, w, seed_centres(space, w, k, random, True, known), rounds)
-    return from_labels(z, w, nearest(space, centres), k, layout, floor)
+    x = _extended(space)
+    labels = _lloyd(x, w, _seed_centres(x, w, k, random, True, known), rounds)
+    z = x[:, :-2].mT if space is z else z
+    return moments(z, _members(labels, w, k), layout, floor, hard=True)

@@ -68,7 +68,7 @@ class QN2(Guarded):
         history = jnp.concatenate([newest[None], state.history[:-1]])
         # Each step's product with each fall in the gradient that is no older than it.
         column = (history[:, 0] * newest[1]).sum(-1)
-        products = jnp.pad(state.products[:-1, :-1], (1, 0)).at[:, 0].set(column)
+        products = jnp.column_stack([column, jnp.pad(state.products[:-1, :-1], [(1, 0), (0, 0)])])
         concave = accepted & (column[0] > 0)
         history, products = choose(concave, (history, products), (state.history, state.products))
         base, slopes = choose(accepted, (point, slopes), (state.base, state.slopes))

@@ -38,8 +38,10 @@ class RiemannianLBFGS(LBFGS):
 
     def move(self, point: Point, step: Vector) -> Point:
         logits, tangent = _unpack(point, step)
-        values, axes = linalg.eigh(tangent)
-        half = linalg.product(axes * jnp.exp(values / 2)[:, None], axes.mT)
+        # A shift makes the tangent positive definite, and keeps its axes.
+        shift = 1 + jnp.linalg.norm(tangent, axis=(1, 2), keepdims=True)
+        values, axes = linalg.eigh(tangent + shift * jnp.eye(tangent.shape[1], dtype=shift.dtype))
+        half = linalg.product(axes * jnp.exp((values[:, None] - shift) / 2), axes.mT)
         return point[0] + logits, linalg.product(point[1], half)
 
     def params(self, model: Model, point: Point) -> Params:

@@ -1,0 +1,49 @@
+"""A pytree of runs as one matrix for each dtype, so that moving runs takes few copies."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Int, Shaped
+
+from gmm_jax.core.pytree import pytree, static
+from gmm_jax.data.sources import aligned
+
+
+@pytree
+class Bundle:
+    """``places`` gives each leaf's matrix, its first and last columns there, and its shape."""
+
+    matrices: dict[str, Shaped[Any, "runs numbers"]]
+    structure: Any = static(None)
+    places: tuple[tuple[str, int, int, tuple[int, ...]], ...] = static(())
+
+    @classmethod
+    def of(cls, tree: Any, xp: Any = np) -> "Bundle":
+        leaves, structure = jax.tree.flatten(tree)
+        columns: dict[str, list[Any]] = {}
+        ends: dict[str, int] = {}
+        places = []
+        for leaf in map(xp.asarray, leaves):
+            kind, shape = leaf.dtype.str, leaf.shape[1:]
+            begin = ends.get(kind, 0)
+            ends[kind] = end = begin + math.prod(shape)
+            places.append((kind, begin, end, shape))
+            columns.setdefault(kind, []).append(leaf.reshape(len(leaf), -1))
+        matrices = {kind: xp.concatenate(some, 1) for kind, some in columns.items()}
+        return cls(matrices, structure, tuple(places))
+
+    def take(self, runs: Int[np.ndarray, " taken"]) -> "Bundle":
+        matrices = {
+            kind: matrix.take(runs, 0, aligned((len(runs), matrix.shape[1]), matrix.dtype), "clip")
+            for kind, matrix in self.matrices.items()
+        }
+        return Bundle(matrices, self.structure, self.places)
+
+    def open(self) -> Any:
+        """The pytree. Its leaves are views, if the matrices are NumPy's."""
+        return self.structure.unflatten(
+            (matrix := self.matrices[kind])[:, begin:end].reshape(len(matrix), *shape)
+            for kind, begin, end, shape in self.places
+        )

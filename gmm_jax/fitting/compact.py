@@ -1,0 +1,78 @@
+"""Compile one run of a small CPU program as one native function.
+
+XLA's CPU runtime launches each operation by itself, which on a small mixture costs ten times the
+arithmetic. XLA compiles its own tiniest loops whole, and marks them for it. A run gets that mark.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
+
+from gmm_jax.fitting.bundle import Bundle
+from gmm_jax.fitting.runtime import pick
+
+T = TypeVar("T")
+OPTIONS: dict[str, Any] = {
+    # Such a function can use no library and no other thread.
+    "xla_cpu_experimental_ynn_fusion_type": "",
+    "xla_cpu_multi_thread_eigen": False,
+    "xla_disable_hlo_passes": "tree_reduction_rewriter,cpu-parallel-task-assigner",
+}
+# The operations that need nothing from the runtime. A run with any other is left unmarked.
+SELF_CONTAINED = frozenset(
+    """
+    abs add add_any and argmax argmin atan2 broadcast_in_dim clamp closed_call concatenate cond
+    convert_element_type copy cos custom_jvp_call custom_vmap_call digamma div dot_general
+    dynamic_slice dynamic_update_slice eq exp expm1 floor gather ge gt integer_pow iota is_finite
+    jit le lgamma log log1p logistic lt max min mul ne neg not or pad platform_index pow random_bits
+    random_fold_in random_seed random_split random_unwrap random_wrap reduce_and reduce_max
+    reduce_min reduce_or reduce_prod reduce_sum rem reshape rev round rsqrt scan select_n sign sin
+    slice split sqrt square squeeze stack stop_gradient sub tanh transpose unstack while
+    """.split()  # noqa: SIM905
+)
+
+
+def _operations(jaxpr: Any) -> Iterator[str]:
+    for equation in jaxpr.eqns:
+        name = equation.primitive.name
+        # XLA turns a scatter to one place into a slice.
+        lone = name.startswith("scatter") and equation.invars[1].aval.ndim == 1
+        yield "dynamic_update_slice" if lone else name
+        for inner in jax.tree.leaves(equation.params):
+            if hasattr(inner, "eqns"):
+                yield from _operations(inner)
+
+
+def _as_one_function(function: Callable[..., T], *args: Any) -> tuple[T, jax.Array]:
+    @jax.jit
+    def touching(*args: Any) -> tuple[T, jax.Array]:
+        # jaxlib 0.10 aborts on a marked function with an unused argument.
+        firsts = [a[(0,) * a.ndim] > 0 for a in jax.tree.leaves(args) if a.size]
+        return function(*args), jnp.stack(firsts).any()
+
+    if not SELF_CONTAINED.issuperset(_operations(touching.trace(*args).jaxpr)):
+        return touching(*args)
+    return set_xla_metadata(touching(*args), xla_cpu_small_call="true", inlineable="false")
+
+
+def run_by_run(function: Callable[..., Any], jit: Callable[..., Any]) -> Callable[..., Any]:
+    """``function`` as `Program.on_bundles` calls it. ``jit`` compiles with a constant first argument.
+
+    The loop over runs stays outside the mark, which later jaxlibs ignore around large arrays.
+    """
+
+    def bundled(constants: tuple[Any, ...], stacks: tuple[Bundle, ...], *shared: Any) -> Any:
+        def one(run: tuple[Bundle, ...], *shared: Any) -> tuple[Bundle, ...]:
+            trees = (bundle.open() for bundle in pick(run, None))
+            return pick(tuple(Bundle.of(a, jnp) for a in function(*constants, *trees, *shared)), 0)
+
+        return lax.map(lambda run: _as_one_function(one, run, *shared), stacks)
+
+    bundled.__name__ = function.__name__
+    jitted = jit(bundled)
+    return lambda *args: jax.tree.map(np.asarray, jitted(*args)[0])

@@ -1,0 +1,117 @@
+"""How the host layer compiles its programs."""
+
+import functools
+from collections.abc import Callable
+from enum import Enum
+from typing import Any, Generic, TypeVar, cast
+
+import jax
+import numpy as np
+
+from gmm_jax.fitting import compact
+from gmm_jax.fitting.bundle import Bundle
+
+T = TypeVar("T")
+CPU_OPTIONS: dict[str, Any] = {
+    # Use AVX-512 where there is one.
+    "xla_cpu_prefer_vector_width": 512,
+    # Leave only matrix products to the kernel library: XLA's own loops do the rest faster.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    # A quarter less compiling, and the loops run no slower.
+    "xla_cpu_opt_preset": "CPU_OPT_PRESET_FAST_COMPILE",
+    "xla_disable_hlo_passes": "tree_reduction_rewriter",
+    "xla_cpu_enable_concurrency_optimized_scheduler": False,
+}
+
+
+class Style(Enum):
+    """Each one's value is the options that it adds on the CPU."""
+
+    plain = {}  # noqa: RUF012
+    # An older code generator, where XLA still has it: a third less compiling, but slower long loops.
+    hasty = {"xla_cpu_use_fusion_emitters": False}  # noqa: RUF012
+    compact = compact.OPTIONS
+
+
+@functools.cache
+def _options(style: Style) -> dict[str, Any] | None:
+    """None if this backend refuses the style. XLA drops options freely, and they only affect speed."""
+    if jax.default_backend() != "cpu":
+        return None
+    options = CPU_OPTIONS | style.value
+    try:
+        jax.jit(lambda: (), compiler_options=options).lower().compile()
+    except jax.errors.JaxRuntimeError:
+        return None
+    return options
+
+
+def _wants_inline() -> bool:
+    """JAX hands a CPU program to a worker thread, unless it holds a callback. The system then
+    often wakes two workers on one core, which halves the speed of a pass. So programs carry a
+    callback that is never reached, unless that would keep them out of a persistent cache."""
+    settings = jax.config.values
+    return (
+        jax.default_backend() == "cpu"
+        and jax.device_count() == 1
+        and settings.get("jax_cpu_enable_async_dispatch", False)
+        and not settings.get("jax_compilation_cache_dir")
+    )
+
+
+def _jit(function: Callable[..., T], static: tuple[int, ...], options: Any) -> Callable[..., T]:
+    jit = functools.partial(jax.jit, static_argnums=static, compiler_options=options)
+    if not _wants_inline():
+        return jit(function)
+
+    def inline(*args: Any, never: jax.Array) -> tuple[T, jax.Array]:
+        unreached = functools.partial(jax.pure_callback, np.bool_, jax.ShapeDtypeStruct((), bool))
+        return function(*args), jax.lax.cond(never, unreached, lambda: never)
+
+    inline.__name__ = function.__name__
+    jitted, never = jit(inline), jax.device_put(False)
+    return lambda *args: jitted(*args, never=never)[0]
+
+
+class Program(Generic[T]):
+    """`jax.jit` for the host, put off until the first call so that import starts no backend.
+
+    The first ``static`` arguments are constants. A program for runs takes ``stacked`` trees of
+    them next, and returns a tuple of such trees.
+    """
+
+    def __init__(self, function: Callable[..., T], static: int, stacked: int) -> None:
+        self.function, self._static, self._end = function, static, static + stacked
+        self._compiled = functools.cache(self._compile)
+
+    def _compile(self, style: Style) -> Callable[..., Any]:
+        options = _options(style) or _options(Style.plain)
+        if style is Style.compact:
+            return compact.run_by_run(self.function, lambda f: _jit(f, (0,), options))
+        return _jit(self.function, tuple(range(self._static)), options)
+
+    def __call__(self, *args: Any, style: Style = Style.plain) -> T:
+        if style is not Style.compact:
+            return self._compiled(style)(*args)
+        constants, stacks, shared = self._sorted(args)
+        found = self.on_bundles(*constants, *map(Bundle.of, stacks), *shared, style=style)
+        return cast(T, tuple(bundle.open() for bundle in found))
+
+    def on_bundles(self, *args: Any, style: Style) -> tuple[Bundle, ...]:
+        """The same call, with the runs going in and out as bundles on the host."""
+        constants, stacks, shared = self._sorted(args)
+        if style is Style.compact:
+            return self._compiled(style)(constants, stacks, *shared)
+        trees = (bundle.open() for bundle in stacks)
+        return tuple(map(Bundle.of, self._compiled(style)(*constants, *trees, *shared)))
+
+    def _sorted(self, args: tuple[Any, ...]) -> tuple[Any, Any, Any]:
+        return args[: self._static], args[self._static : self._end], args[self._end :]
+
+
+def program(static: int = 0, stacked: int = 0) -> Callable[[Callable[..., T]], Program[T]]:
+    return lambda function: Program(function, static, stacked)
+
+
+def can_be_compact() -> bool:
+    return _options(Style.compact) is not None
