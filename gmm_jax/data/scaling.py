@@ -37,11 +37,12 @@ class Scaling:
     flat: flats.Flat | None = None
 
     @classmethod
-    def of(cls, seen: Survey, family: Family, observed: Columns) -> "Scaling":
+    def of(cls, seen: Survey, family: Family, observed: Columns, free: Columns) -> "Scaling":
+        """``free`` is `Survey.unexplained`."""
         scale = seen.std
         if not family.scales_columns:
             scale = np.sqrt((scale**2).mean(-1, keepdims=True)) + 0 * scale
-        guard, floor = (a / scale**2 for a in seen.collapse_scales(family.layout != "diagonal"))
+        guard, floor = (a / scale**2 for a in seen.collapse_scales(free))
         if family.spherical:
             # One variance serves all columns, so a coarse column cannot trap it alone.
             guard, floor = (a.min(-1, keepdims=True) + 0 * a for a in (guard, floor))
@@ -92,9 +93,10 @@ def choose(data: Dataset, sample: Sample, family: Family, flatten: bool) -> Scal
             f"the variance of column {data.table.listed(np.flatnonzero(extreme))} is outside "
             "the range of float64. Rescale it, or look for a mistyped value."
         )
-    flat = flats.find(data, seen, family.layout != "diagonal") if flatten else None
+    correlated = family.layout != "diagonal"
+    flat = flats.find(data, seen, correlated) if flatten else None
     if flat is None:
-        return Scaling.of(seen, family, data.observed)
-    kept = flat.kept
-    scaling = Scaling.of(survey(sample.x[:, kept], sample.weights), family, data.observed[kept])
+        return Scaling.of(seen, family, data.observed, seen.unexplained(correlated))
+    seen = survey(sample.x[:, flat.kept], sample.weights)
+    scaling = Scaling.of(seen, family, data.observed[flat.kept], seen.unexplained(correlated))
     return replace(scaling, offset=scaling.offset + flat.log_likelihood, flat=flat)

@@ -24,13 +24,17 @@ class Survey(NamedTuple):
     def correlation(self) -> Float[np.ndarray, "*sets dims dims"]:
         return (self.z * self.share[..., None]).mT @ self.z
 
-    def collapse_scales(self, correlated: bool) -> tuple[Columns, Columns]:
+    def unexplained(self, correlated: bool) -> Columns:
+        """The share of each column's variance that is left, given the others."""
+        if not correlated:
+            return np.ones_like(self.std)
+        steady = self.correlation() + 1e-13 * np.eye(self.z.shape[-1])
+        return 1 / np.abs(np.linalg.inv(steady).diagonal(axis1=-2, axis2=-1))
+
+    def collapse_scales(self, unexplained: Columns) -> tuple[Columns, Columns]:
         """The guard's scatter, and the variance given the other columns below which a component
         has collapsed: there the likelihood rewards fitting the grid that values are rounded to."""
-        free = self.std**2
-        if correlated:
-            steady = self.correlation() + 1e-13 * np.eye(self.z.shape[-1])
-            free = free / np.abs(np.linalg.inv(steady).diagonal(axis1=-2, axis2=-1))
+        free = self.std**2 * unexplained
         within = np.minimum(self.spread**2, free)
         return GUARD * within, np.maximum(GUARD * within, np.minimum(self.grain**2 / 6, free / 4))
 
@@ -39,28 +43,32 @@ def survey(
     x: Float[np.ndarray, "*sets rows dims"], weights: Float[np.ndarray, "*sets rows"]
 ) -> Survey:
     """A column without two different values gets scale 1 and an infinite grain."""
-    cells = np.ascontiguousarray(x.mT)
-    seen = ~np.isnan(cells)
-    share = weights / weights.sum(-1, keepdims=True)
-    filled = np.einsum("...dn,...n->...d", seen, share) + 1e-300
+    d = np.array(x.mT, order="C")
+    ordered, share = np.sort(d, -1), weights / weights.sum(-1, keepdims=True)
+    absent = np.isnan(d) if np.isnan(ordered[..., -1]).any() else None
 
     def average(a: np.ndarray) -> np.ndarray:
-        return (a @ share[..., None])[..., 0] / filled
+        return (a @ share[..., None])[..., 0]
 
-    ordered = np.sort(cells, -1)
-    low = np.nan_to_num(ordered[..., 0])
-    d = np.where(seen, cells - low[..., None], 0)
-    offset = average(d)
-    d = (d - offset[..., None]) * seen
-    std = np.sqrt(average(d * d))
+    def move(by: Columns) -> None:
+        np.subtract(d, by[..., None], out=d)
+        if absent is not None:
+            d[absent] = 0
+
+    filled = 1 if absent is None else average(~absent) + 1e-300
+    move(low := np.nan_to_num(ordered[..., 0]))
+    move(offset := average(d) / filled)
+    std = np.sqrt(average(d * d) / filled)
 
     # At the typical gap between neighbours, the values would span this. Unlike the standard
     # deviation, it ignores the empty space between far components.
-    gaps = np.diff(ordered, axis=-1, append=np.inf)
+    gaps = np.full(d.shape, np.inf)
+    np.subtract(ordered[..., 1:], ordered[..., :-1], out=gaps[..., 1:])
     gaps[~(gaps > 0)] = np.inf
     gaps.sort(-1)
-    count = np.isfinite(gaps).sum(-1)
+    count = (gaps == np.inf).argmax(-1)
     typical = np.take_along_axis(gaps, np.maximum(count - 1, 0)[..., None] // 2, -1)[..., 0]
     std = np.where(count > 0, std, 1)
     spread = np.minimum(typical * (count + 1), std)
-    return Survey(low + offset, std, spread, gaps[..., 0], (d / std[..., None]).mT, share)
+    d /= std[..., None]
+    return Survey(low + offset, std, spread, gaps[..., 0], d.mT, share)

@@ -32,6 +32,7 @@ from gmm_jax.fitting.search import REAL_GAIN
 from gmm_jax.fitting.tasks import Budget, build_tasks, fewest_rows
 
 Numbers = Int[np.ndarray, " groups"]
+Means = Float[np.ndarray, "groups components dims"]
 # Each run's group, the fields of its `Scaling`, and its start.
 Runs = tuple[Numbers, tuple[Any, ...], Params]
 KINDS = ("kmeans++", "rescaled", "sphered", "random-rows")
@@ -40,6 +41,7 @@ CELLS_AT_ONCE = 2**18
 MORE_STARTS = 12
 # In widths. The two halves of a cluster lie under 3.5 apart.
 APART = 4
+SAME_PLACE = 0.5
 # A small group has few parameters, and a longer history would cost more than its pass.
 SOLVER = solvers.QN2(memory=4)
 
@@ -100,10 +102,11 @@ def fit_together(
     exact, complete = Precision(rows.dtype, rows.dtype), not rows.source.gaps
     schedule = Schedule.choose(shape, 128, exact, 1024, Work.groups, complete)
     reached, plain = np.full(len(rows.sizes), -np.inf), np.zeros(len(rows.sizes), bool)
+    first_means = np.full((len(rows.sizes), k, dims), np.nan)
     caller = threading.current_thread()
 
     def solve(tries: range, piece: Numbers) -> None:
-        if not (begun := _starts(rows, piece, k, row, seed, tries)):
+        if not (begun := _starts(rows, piece, row, seed, tries, first_means)):
             return
         owners, scaling, points = begun
         tasks = _tasks(rows, owners, Scaling(*scaling), points, row, budget, reached[owners])
@@ -140,51 +143,74 @@ def _plainly_apart(params: Params, rows: Numbers) -> Bool[np.ndarray, " groups"]
     """A poor optimum shows as two components that share a cluster, or one with very few rows."""
     k, dims = params.means.shape[1:]
     apart = (params.means[:, None] - params.means[:, :, None]).mT
-    squares = (np.linalg.solve(params.covariances, apart) * apart).sum(-2)
+    diagonal = params.scales.ndim == 3
+    white = apart / params.scales[..., None] if diagonal else np.linalg.solve(params.scales, apart)
+    squares = np.einsum("gkdj,gkdj->gkj", white, white)
     distinct = (squares + APART**2 * np.eye(k) >= APART**2).all((1, 2))
     return distinct & (params.weights.min(1) * rows > 2 * dims + 2)
+
+
+def _same_place(start: Params, means: Means) -> Bool[np.ndarray, " groups"]:
+    gaps = (start.means[:, :, None] - means[:, None]) / start.widths[:, :, None]
+    return ((gaps**2).sum(-1).min(2) < SAME_PLACE**2).all(1)
 
 
 def _pieces(rows: Stack, groups: Numbers, k: int, tries: int) -> list[Numbers]:
     """Groups of like size, which need little padding. While one thread makes a piece's starts in
     NumPy, another runs its own in XLA."""
-    groups, dims = groups[np.argsort(rows.sizes[groups], kind="stable")], len(rows.table.columns)
-    cells = np.cumsum(rows.sizes[groups] * (dims + k) + tries * k * dims * max(dims, k) * 2)
+    if not len(groups):
+        return []
+    groups, dims = groups[np.argsort(-rows.sizes[groups], kind="stable")], len(rows.table.columns)
+    sizes = rows.sizes[groups]
+    cells = np.cumsum(sizes * (dims + k) + 2 * tries * k * dims * max(dims, k))
     most = CELLS_AT_ONCE * (1 if jax.default_backend() == "cpu" else 32)
-    count = max(-(-cells.max(initial=0) // (most * cores())), 1) * cores()
-    cuts = np.diff(cells * count // (cells.max(initial=0) + 1))
-    cuts += np.diff(np.log2(rows.sizes[groups]).astype(int) // 3)
-    return [piece for piece in np.split(groups, np.flatnonzero(cuts) + 1) if len(piece)][::-1]
+    count = -(-cells[-1] // (most * cores())) * cores()
+    cuts = np.diff((cells - 1) * count // cells[-1]) + np.diff(np.log2(sizes[0] / sizes) // 3)
+    return np.split(groups, np.flatnonzero(cuts) + 1)
 
 
 def _starts(
-    rows: Stack, groups: Numbers, k: int, family: Family, seed: int, tries: range
+    rows: Stack, groups: Numbers, family: Family, seed: int, tries: range, first_means: Means
 ) -> Runs | None:
-    """Leaves out repeated starts, and groups with a direction that has no variance."""
+    """Leaves out repeated starts, and groups with a direction that has no variance.
+
+    Each group's very first start is noted in ``first_means``.
+    """
+    k = first_means.shape[1]
     x, weights = rows.padded(groups)
     with np.errstate(all="ignore"):
         seen = survey(x, weights)
         usable = (np.isfinite(seen.grain) & (seen.std > 1e-140) & (seen.std < 1e140)).all(-1)
-        if family.layout != "diagonal":
-            usable[usable] = np.linalg.eigvalsh(seen.correlation()[usable])[:, 0] > 1e-6
+        seen.z[~usable] = 0
+        free = seen.unexplained(family.layout != "diagonal")
+        usable &= (free > 1e-6).all(-1)
     if not usable.any():
         return None
+    observed = (
+        (weights[:, None] @ ~np.isnan(x))[:, 0] if rows.source.gaps else rows.totals[groups, None]
+    )
     if not usable.all():
-        seen, x, weights, groups = pick((seen, x, weights, groups), usable)
-    s = Scaling.of(seen, family, (weights[:, None] @ ~np.isnan(x))[:, 0])
+        seen, free, observed, weights, groups = pick(
+            (seen, free, observed, weights, groups), usable
+        )
+    s = Scaling.of(seen, family, observed, free)
 
     made: list[Params] = []
-    fresh = np.ones((len(tries), len(groups)), bool)
+    fresh, earlier = np.ones((len(tries), len(groups)), bool), [first_means[groups]]
     for i, run in enumerate(tries):
         # All groups draw the same numbers, so that none depends on which others there are.
         stream = starts.streams(seed, range(run, run + 1))
         random: Any = lambda *shape, one=stream: one(*shape).repeat(len(groups), 0)  # noqa: E731
         kind = KINDS[run % len(KINDS)]
         start = starts.make(kind, s.z, weights, k, family.layout, s.floor, random, rounds=2)
-        made.append(start := in_stable_order(start))
-        for earlier in made[:-1]:
-            fresh[i] &= np.abs(start.means - earlier.means).max((1, 2)) > 1e-9
-    which = np.nonzero(fresh)[1]
+        made.append(start)
+        if not run:
+            first_means[groups] = start.means
+        elif kind != "random-rows":
+            fresh[i] = ~np.any([_same_place(start, means) for means in earlier], 0)
+        earlier.append(start.means)
+    if not len(which := np.nonzero(fresh)[1]):
+        return None
     scaling = s.shift, s.scale, s.guard, s.floor, s.z[:, :0], s.offset
     return groups[which], pick(scaling, which), pick(stack(made), fresh.ravel())
 

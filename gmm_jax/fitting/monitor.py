@@ -149,9 +149,11 @@ def advance(
     )
     steady = jnp.where(coarse, value - run.objective <= rules.tol / 10, True)
     calm = jnp.where(small & settled & steady & (rules.tol > 0), run.calm + 1, 0)
-    calm_lift = jnp.where(calm == 1, lift, run.calm_lift)
+    calm_lift = jnp.where(calm <= 1, lift, run.calm_lift)
     shrinking = coarse | (lift <= jnp.maximum(calm_lift, 1e-15))
-    converged = (calm >= jnp.where(coarse, 10, 3)) & shrinking
+    # Where no row is in doubt, one M step lands on the optimum itself.
+    landed = (calm == 1) & (lift <= 1e-14) & (run.calm_lift > 1e-8) & ~coarse
+    converged = (calm >= jnp.where(coarse, 10, 3)) & shrinking | landed
 
     collapsed = jnp.where(better, collapsed, run.collapsed) | fell_in
     lost = jnp.where(finite, 0, run.lost + 1)
