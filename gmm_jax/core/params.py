@@ -13,6 +13,8 @@ from gmm_jax.core.pytree import pytree, static
 
 def namespace(*arrays: Any) -> Any:
     """NumPy unless some array is JAX's, which would cut float64 short while x64 is off."""
+    if all(type(a) is np.ndarray for a in arrays):
+        return np
     return jnp if any(isinstance(a, jax.Array) for a in jax.tree.leaves(arrays)) else np
 
 

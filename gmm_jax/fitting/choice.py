@@ -21,15 +21,22 @@ from gmm_jax.fitting.problem import Problem
 from gmm_jax.fitting.result import Fit
 from gmm_jax.fitting.runtime import cores, pick, precision, spread, stack, widest
 from gmm_jax.fitting.schedule import Schedule, Work
-from gmm_jax.fitting.search import BOLD, QUICK, Search, against, explore, fresh_starts, run_searches
+from gmm_jax.fitting.search import (
+    BOLD,
+    QUICK,
+    TELLING_GAIN,
+    Search,
+    against,
+    explore,
+    fresh_starts,
+    run_searches,
+)
 from gmm_jax.fitting.tasks import Budget
 
 USUAL_KS = range(1, 10)
 TRIAL = Budget(15, tol=1e-2)
 LENDERS = 3
 CONTENDERS = 6
-# A gain a row that is more than a trial would make by converging further.
-NEW_OPTIMUM = 1e-3
 
 
 class Group(NamedTuple):
@@ -123,7 +130,7 @@ class _Grid:
         """Whether model ``source`` has moved on, to ``run``, since ``user`` last began from it."""
         if run is None or not run.sound[0]:
             return True
-        if new := run.objective[0] > self._used.get((source, user), -np.inf) + NEW_OPTIMUM:
+        if new := run.objective[0] > self._used.get((source, user), -np.inf) + TELLING_GAIN:
             self._used[source, user] = run.objective[0]
         return new
 
@@ -139,15 +146,19 @@ class _Grid:
             ):
                 lenders.append((i, problem.ground.scaling.restore(pick(self.best[i].params, 0))))
         rng = np.random.default_rng(self.seed)
+        converted: dict[Any, Params] = {}
 
         def search_for(i: int) -> Search | None:
             problem = self.problems[i]
             if problem.k == 1:
                 return None
             offers = lent.get(problem.k, [])
-            points = [
-                problem.given(p) for j, p in offers if j != i and self._is_new(before[j], j, i)
-            ]
+            points = []
+            for j, offer in offers:
+                if j != i and self._is_new(before[j], j, i):
+                    if (key := (j, problem.ground, problem.family.layout)) not in converted:
+                        converted[key] = problem.given(offer)
+                    points.append(converted[key])
             smaller = self.problems[i - 1]
             follows = smaller.family_name == problem.family_name and smaller.k == problem.k - 1
             if (

@@ -1,6 +1,5 @@
 """Fit many small data sets as one batch of runs, each on its own stretch of one table."""
 
-import threading
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -103,7 +102,6 @@ def fit_together(
     schedule = Schedule.choose(shape, 128, exact, 1024, Work.groups, complete)
     reached, plain = np.full(len(rows.sizes), -np.inf), np.zeros(len(rows.sizes), bool)
     first_means = np.full((len(rows.sizes), k, dims), np.nan)
-    caller = threading.current_thread()
 
     def solve(tries: range, piece: Numbers) -> None:
         if not (begun := _starts(rows, piece, row, seed, tries, first_means)):
@@ -111,8 +109,7 @@ def fit_together(
         owners, scaling, points = begun
         tasks = _tasks(rows, owners, Scaling(*scaling), points, row, budget, reached[owners])
         progress.stage = f"{len(fits):,} of {len(rows.sizes):,} groups fitted"
-        watch = Watch(progress) if threading.current_thread() is caller else None
-        outcome = drive(rows.source, tasks, schedule, watch)
+        outcome = drive(rows.source, tasks, schedule, Watch(progress))
         best = outcome.ranking()
         best = best[np.unique(owners[best], return_index=True)[1]]
         best = best[outcome.sound[best] & (outcome.objective[best] > reached[owners[best]])]

@@ -1,11 +1,12 @@
 """Moves out of a local optimum: remove a component that is little missed, and split another."""
 
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from gmm_jax.core.params import Params
-from gmm_jax.data.scaling import triangular
+from gmm_jax.fitting.removals import Removals
 from gmm_jax.fitting.splits import CHANCE_GAIN, find_splits
 
 ROWS_A_COMPONENT = 128
@@ -35,22 +36,12 @@ class Moves:
 
         self._rows = z, weights / weights.sum()
 
-        # Without a component, its rows fall to the runner-up and the other weights grow.
-        share, owner, at = weights / weights.sum(), scores.argmax(0), np.arange(len(z))
-        top = scores[owner, at]
+        share, top = self._rows[1], scores.max(0)
         gamma = np.exp(np.maximum(scores - top, -200))
         total = gamma.sum(0)
         gamma /= total
         self._log_density = top + np.log(total)
-        scores[owner, at], gamma[owner, at] = -np.inf, 0
-        rest = np.maximum(np.log(gamma.sum(0) + 1e-300), scores.max(0) - top - np.log(total))
-        rest = np.where(rest < -190, scores.max(0) - top, rest)
-        self.loss = gamma @ share - np.bincount(owner, share * rest, k)
-        self.loss += np.log1p(-np.minimum(params.weights, 1 - 1e-12))
-        gamma[owner, at] = 1 / total
-        self.partners, self.merged, merging = self._merges(gamma, share, log_det)
-        self.partners[merging > self.loss] = -1
-        self.loss = np.minimum(self.loss, merging)
+        self._removals = partial(Removals.of, params, scores, gamma, share)
 
         running = np.cumsum(gamma * share, 1)
         count = max(ROWS_A_COMPONENT, min(16 * z.shape[1], 2048))
@@ -65,32 +56,9 @@ class Moves:
         whitening = self._whitening[some] if len(self._whitening) > 1 else self._whitening
         return whitening[..., None] * d if self.diagonal else whitening @ d
 
-    def _merges(
-        self, gamma: np.ndarray, share: np.ndarray, log_det: np.ndarray
-    ) -> tuple[np.ndarray, Params, np.ndarray]:
-        """For each component: the one that it overlaps most, their union, and the bound's fall."""
-        params, weights = self.params, self.params.weights + 1e-300
-        overlap = (gamma * share) @ gamma.T
-        np.fill_diagonal(overlap, -1)
-        other = overlap.argmax(1)
-        both = weights + weights[other]
-        own, apart = (weights / both)[:, None], params.means - params.means[other]
-        scales = np.broadcast_to(params.scales, (len(both), *params.scales.shape[1:]))
-        if self.diagonal:
-            scales = np.sqrt(own * scales**2 + (1 - own) * (scales[other] ** 2 + own * apart**2))
-        else:
-            parts = own[..., None] ** 0.5 * scales, (1 - own[..., None]) ** 0.5 * scales[other]
-            stacked = np.concatenate([*parts, (np.sqrt(own * (1 - own)) * apart)[..., None]], -1)
-            scales = triangular(stacked)
-        merged = Params(np.log(both), params.means[other] + own * apart, scales)
-
-        def x_log_x(a: np.ndarray) -> np.ndarray:
-            return a * np.log(a + 1e-300)
-
-        apiece = x_log_x(weights) - weights * log_det - x_log_x(gamma) @ share
-        together = x_log_x(both) - both * np.log(merged.widths).sum(1)
-        together -= x_log_x(gamma + gamma[other]) @ share
-        return other, merged, apiece + apiece[other] - together
+    @cached_property
+    def removals(self) -> Removals:
+        return self._removals()
 
     def halves(self, component: int, way: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Log-weights, means and factors. Way −1 keeps the component and adds a narrow core."""
@@ -129,13 +97,16 @@ class Moves:
         touched = {component for move in moves for component in move[:2]}
         for removed, split, way in moves:
             if (
-                removed < len(self.loss)
-                and (heir := self.partners[removed]) >= 0
+                removed < len(params.logits)
+                and (heir := self.removals.partners[removed]) >= 0
                 and heir not in touched
             ):
-                logits[heir], means[heir] = self.merged.logits[removed], self.merged.means[removed]
+                logits[heir], means[heir] = (
+                    self.removals.merged.logits[removed],
+                    self.removals.merged.means[removed],
+                )
                 if not shared:
-                    scales[heir] = self.merged.scales[removed]
+                    scales[heir] = self.removals.merged.scales[removed]
             pair = [split, removed]
             logits[pair], means[pair], halves = self.halves(split, way)
             if not shared:
@@ -147,14 +118,14 @@ class Moves:
         """Whether every component is plainly needed, and none looks like two."""
         weights = self.params.weights
         return bool(
-            (self.loss > CLEAR_LOSS * weights).all()
-            and self.loss.min() > 4 * self.splits.gain.max()
+            (self.removals.loss > CLEAR_LOSS * weights).all()
+            and self.removals.loss.min() > 4 * self.splits.gain.max()
         )
 
     def grow(self) -> Params:
         """One more component, from the most promising split."""
         split, way = np.unravel_index(self.splits.gain.argmax(), self.splits.gain.shape)
-        return self.apply([(len(self.loss), int(split), int(way))])
+        return self.apply([(len(self.params.logits), int(split), int(way))])
 
     def plant(self, removed: int) -> Params:
         """Move a component to the neighbourhood that the mixture explains worst. That finds a
@@ -169,13 +140,17 @@ class Moves:
         spread = 2 * d.mT @ d / size
         spread += (1e-4 * spread.diagonal(0, 1, 2)[..., None] + 1e-12) * np.eye(dims)
         scales = np.linalg.cholesky(spread * np.eye(dims) if self.diagonal else spread)
-        whitening = np.linalg.inv(scales)
-        white = (whitening.reshape(-1, dims) @ z.T).reshape(SEEDS, dims, -1)
-        white -= whitening @ means[..., None]
-        scores = -np.einsum("sdn,sdn->sn", white, white) / 2 - self._log_density
-        scores -= np.log(scales.diagonal(0, 1, 2)).sum(1, keepdims=True)
+        # Scores are a quadratic form in [z, 1], so one product gives them for every seed.
+        white = np.linalg.inv(scales)
+        white = np.concatenate([white, -white @ means[..., None]], -1)
+        i, j = np.triu_indices(dims + 1)
+        rows = np.vstack([z.T, np.ones(len(z))])
+        scores = (white.mT @ white)[:, i, j] / ((i == j) + 1) @ -(rows[i] * rows[j])
+        scores -= self._log_density
         weight = size / len(z) / 2
-        best = (np.log1p(weight * np.exp(np.clip(scores, -50, 50))) @ share).argmax()
+        scores += np.log(weight) - np.log(scales.diagonal(0, 1, 2)).sum(1, keepdims=True)
+        odds = np.exp(np.clip(scores, -50, 50, out=scores).astype(np.float32))
+        best = (np.log1p(odds, out=odds) @ share.astype(np.float32)).argmax()
 
         planted = self.apply([(removed, removed, -1)])
         planted.logits[0, removed], planted.means[0, removed] = np.log(weight), means[best]
@@ -184,13 +159,13 @@ class Moves:
 
     def propose(self, count: int, tried: int, doomed: np.ndarray | None = None) -> list[Params]:
         """``count`` moves, the most promising first, leaving out the ``tried`` before them."""
-        loss, gain = self.loss.copy(), self.splits.gain
+        loss, gain = self.removals.loss.copy(), self.splits.gain
         if doomed is not None:
             loss[doomed] = -np.inf
         k, ways = len(loss), gain.argmax(1)
         cheap, rich = np.argsort(loss), np.argsort(-gain.max(1))
         # Two components that would merge with each other are one candidate.
-        place, partners = np.argsort(cheap), self.partners
+        place, partners = np.argsort(cheap), self.removals.partners
         cheap = np.array(
             [
                 c
@@ -216,7 +191,7 @@ class Moves:
         clear = rich[gain.max(1)[rich] > CHANCE_GAIN / 2 * self.params.weights[rich]][: k // 4]
         spare: list[int] = []
         for c in cheap:
-            if c not in clear and self.partners[c] not in spare:
+            if c not in clear and self.removals.partners[c] not in spare:
                 spare.append(c)
         if len(clear) > 1 and doomed is None:
             plans.insert(

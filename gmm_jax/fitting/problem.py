@@ -1,6 +1,7 @@
 """A checked table and a model, ready to be solved from any starts by any solver."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
@@ -75,7 +76,7 @@ class Problem:
         ground = Ground(data, sample, scaled, choose_precision(data, dtype), tiled)
         return cls(ground, k, family, prior, fixed, ridge)
 
-    @property
+    @cached_property
     def family(self) -> Family:
         row = family_named(self.family_name)
         return row.generalised() if self.general else row
@@ -84,13 +85,13 @@ class Problem:
     def dims(self) -> int:
         return len(self.ground.scaling.scale)
 
-    @property
+    @cached_property
     def shape(self) -> Shape:
         k = self.slots or self.k
         layout = self.family.layout
         return Shape(k, self.dims, "full" if layout == "shared" and k == 1 else layout)
 
-    @property
+    @cached_property
     def parameters(self) -> int:
         return options.parameter_count(self.family, self.k, self.dims, self.fixed)
 

@@ -1,6 +1,7 @@
 """Show progress on standard error, once work has gone on long enough to need it."""
 
 import sys
+import threading
 import time
 from typing import Any
 
@@ -18,10 +19,10 @@ class Progress:
         quiet = QUIET_SECONDS if self._live else LINE_SECONDS if show else float("inf")
         self._due = time.monotonic() + quiet
         self._bar: Any = None
-        self.stage = "fitting"
+        self._owner, self.stage = threading.get_ident(), "fitting"
 
     def update(self, finished: int, runs: int, passes: float) -> None:
-        if time.monotonic() < self._due:
+        if time.monotonic() < self._due or threading.get_ident() != self._owner:
             return
         text = f"{printable(self.stage)}: {finished} of {runs} runs done, pass {passes:,.0f}"
         if not self._live:

@@ -21,7 +21,7 @@ def widest() -> np.dtype:
     return np.dtype("float32" if jax.default_backend() == "tpu" else "float64")
 
 
-_blas_owner = threading.RLock()
+_blas_owner, _thread = threading.Lock(), threading.local()
 
 
 @functools.cache
@@ -45,8 +45,15 @@ def _one_blas_thread() -> Iterator[None]:
 @contextmanager
 def precision() -> Iterator[None]:
     """The setting for host work: float64 in this thread and one BLAS thread, for the duration."""
-    with jax.enable_x64(widest() == np.float64), _one_blas_thread():
+    if getattr(_thread, "inside", False):
         yield
+        return
+    try:
+        _thread.inside = True
+        with jax.enable_x64(widest() == np.float64), _one_blas_thread():
+            yield
+    finally:
+        _thread.inside = False
 
 
 @functools.cache

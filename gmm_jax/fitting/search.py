@@ -20,7 +20,7 @@ from gmm_jax.fitting.tasks import Budget
 Search = Generator[tuple[Params, Budget], Outcome, None]
 # A smaller gain a row is the same optimum, a little further converged.
 REAL_GAIN = 2e-4
-# A smaller one is kept, but is no reason to search afresh: a spare component offers many such.
+# A smaller one is kept, but is no reason to search afresh. Spare components offer many such.
 TELLING_GAIN = 1e-3
 MOST_ROUNDS = 40
 # Starts that settle soon, and those that find what k-means cannot but take longer.
@@ -87,7 +87,7 @@ def explore(problem: Problem, seed: int, best: Outcome | None = None) -> Search:
         best = pick(outcome, [winner])
         # A component that BIC would not pay for is a sign that it is needed somewhere else.
         rows = max(ground.sample.weights.sum(), len(ground.sample.weights))
-        spare = moves.loss.min() * rows < problem.parameters / problem.k * np.log(rows) / 2
+        spare = moves.removals.loss.min() * rows < problem.parameters / problem.k * np.log(rows) / 2
         moves, tried = (None, 0) if gain > REAL_GAIN else (moves, tried + count)
         failures = 0 if gain > TELLING_GAIN else failures + (gain <= REAL_GAIN)
         if failures >= (6 if spare and level < 4 and not problem.slots else 2 + level // 2):

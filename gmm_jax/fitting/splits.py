@@ -48,26 +48,26 @@ def find_splits(
 
     along = np.sort(directions @ white, -1)
     left = np.arange(n // 16, n - n // 16 + 1)
-    size = np.stack([left, n - left], -1)
+    share = np.stack([left, n - left])[:, None, None] / n
 
-    def averages(a: np.ndarray) -> np.ndarray:
-        sums = np.cumsum(a, -1)
-        return np.stack([sums[..., left - 1], sums[..., -1:] - sums[..., left - 1]], -1) / size
+    def averages(a: np.ndarray) -> Float[np.ndarray, "2 components ways cuts"]:
+        sums = np.cumsum(a / n, -1)
+        below = sums[..., left[0] - 1 : left[-1]]
+        return np.stack([below, sums[..., -1:] - below]) / share
 
     centres = averages(along)
     variances = np.maximum(averages(along**2) - centres**2, 0)
     # A half with few distinct rows looks narrower than it is.
-    doubt = 2 / np.maximum(counts[:, None, None, None] * size / n, 1e-9)
+    doubt = 2 / np.maximum(counts[:, None, None] * share, 1e-9)
     variances = (variances + doubt) / (1 + doubt)
-    gain = (size / n * (np.log(size / n) - np.log(variances) / 2)).sum(-1)
+    gain = (share * np.log(share**2 / variances)).sum(0) / 2
     # A hard cut through one Gaussian loses about this much, and EM wins it back.
-    gain += np.log(along.var(-1, keepdims=True) + 1e-12) / 2 + 0.2 * np.sqrt(
-        4 * size.prod(-1) / n**2
-    )
+    gain += np.log(along.var(-1, keepdims=True) + 1e-12) / 2 + 0.4 * np.sqrt(share.prod(0))
     cut = gain.argmax(-1)
     at = np.arange(k)[:, None], np.arange(len(ways)), cut
     # The best of many cuts gains a little by chance, which must not let a heavy, sound
     # component outrank a light one that is clearly two.
     gain = np.maximum(gain[at] - CHANCE_GAIN, np.maximum(gain[at], 0.01) / 50)
     gain *= params.weights[:, None]
-    return Splits(gain, size[cut] / n, directions, centres[at], variances[at])
+    centres, variances = (np.moveaxis(a, 0, -1)[at] for a in (centres, variances))
+    return Splits(gain, share[:, 0, 0].T[cut], directions, centres, variances)

@@ -65,7 +65,8 @@ def build_tasks(
     count, dtype = len(points.logits), widest()
 
     def cast(leaf: Any) -> np.ndarray:
-        return np.asarray(leaf, dtype if np.asarray(leaf).dtype.kind == "f" else None)
+        array = np.asarray(leaf)
+        return array.astype(dtype) if array.dtype != dtype and array.dtype.kind == "f" else array
 
     def each(leaf: Any) -> np.ndarray:
         return cast(leaf)[None].repeat(count, 0)
