@@ -52,10 +52,11 @@ class Stats:
 class Rows:
     """Rows ``start`` to ``stop`` of ``x``, seen as (x − shift) ÷ scale. The rest weigh nothing.
 
-    A label of −1 is unknown. ``gaps`` is the most NaN cells that any row has.
+    A label of −1 is unknown. ``gaps`` is the most NaN cells that any row has. If ``turned``, ``x``
+    is stored a column at a time, as chunks are.
     """
 
-    x: Float[Any, "rows dims"]
+    x: Float[Any, "rows dims"] | Float[Any, "dims rows"]
     start: Int[Any, ""] | int
     stop: Int[Any, ""] | int
     shift: Float[Any, " dims"]
@@ -63,27 +64,38 @@ class Rows:
     weights: Float[Any, " rows"] | None = None
     labels: Int[Any, " rows"] | None = None
     gaps: int = static(0)
+    turned: bool = static(False)
+
+    @property
+    def length(self) -> int:
+        return self.x.shape[self.turned]
 
     def chunk(
         self, begin: Any, size: int, plan: "Plan", reread: bool
     ) -> tuple[Chunk, Bool[Array, " size"]]:
         """``size`` rows, and which of them count. Near the end they begin before ``begin``."""
-        index = jnp.minimum(begin, len(self.x) - size) + jnp.arange(size)
-        dims, dtype = self.x.shape[1], plan.dtype
+        index = jnp.minimum(begin, self.length - size) + jnp.arange(size)
+        dims, dtype = len(self.shift), plan.dtype
         shift, scale = self.shift.astype(dtype)[:, None], self.scale.astype(dtype)[:, None]
 
-        def seen() -> Chunk:
-            x = lax.dynamic_slice_in_dim(self.x, begin, size).astype(dtype)
-            x = jnp.stack([x[:, j] for j in range(dims)]) if plan.unrolled else x.T
+        def read() -> Chunk:
+            x = lax.dynamic_slice_in_dim(self.x, begin, size, int(self.turned)).astype(dtype)
+            if self.turned:
+                return x
+            return jnp.stack(jnp.unstack(x, axis=1)) if plan.unrolled else x.T
+
+        def seen(x: Chunk) -> Chunk:
             return jnp.where(index < self.stop, (x - shift) / scale, 0)
 
-        # XLA would redo the transposition in each use of the chunk. It cannot cross a branch.
-        apart = plan.unrolled or (reread and dims >= 12)
-        x = (
-            lax.cond(begin < self.stop, seen, lambda: jnp.zeros((dims, size), dtype))
-            if apart
-            else seen()
-        )
+        # XLA would redo all this in each use of the chunk, but it cannot cross a branch. A plain
+        # transposition is quick only if it comes before the branch.
+        some = begin < self.stop
+        if not (plan.unrolled or (reread and dims >= 12)):
+            x = seen(read())
+        elif plan.unrolled or self.turned:
+            x = lax.cond(some, lambda: seen(read()), lambda: jnp.zeros((dims, size), dtype))
+        else:
+            x = lax.cond(some, seen, lambda x: 0 * x, read())
         return x, (index >= begin) & (index < self.stop)
 
 
@@ -106,7 +118,7 @@ class Plan(NamedTuple):
 
     def chunk_of(self, rows: Rows) -> int:
         # Rows with gaps hold a gaps × gaps matrix for each component.
-        return min(max(self.chunk // (1 + rows.gaps), 16), len(rows.x))
+        return min(max(self.chunk // (1 + rows.gaps), 16), rows.length)
 
     @property
     def reach(self) -> float:

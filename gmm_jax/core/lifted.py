@@ -56,8 +56,8 @@ def lifted(g: Gaussians, dtype: Any, lanes: int = 1, summing: bool = False) -> K
     slopes, bands = natural.astype(dtype), _Bands(whitening.astype(dtype)) if banded else None
 
     def score(x: Chunk, some: Some = None) -> tuple[Scores, Callable[[Scores], Any]]:
-        padded = jnp.concatenate([jnp.ones_like(x[:1]), x])
-        features = padded if banded else padded[left] * padded[right]
+        padded = jnp.concatenate([jnp.ones_like(x[:1]), x, *[x**2] * diagonal])
+        features = padded if banded or diagonal else padded[left] * padded[right]
         used = slopes if some is None else slopes[some]
         scores = jnp.zeros_like(x[:1]) if lone else dot(used, features)
         if bands and not tied:

@@ -34,7 +34,8 @@ class Shape(NamedTuple):
         that a command repeats exactly."""
         k, dims, layout = self
         matrices = {"full": k, "shared": 1, "diagonal": 0}[layout]
-        flops = 4 * (k + 4) * self.features + (4 * dims**2 if layout == "shared" else 0)
+        building = 4 * self.features if layout != "full" or lifts_squares(k, dims) else 24 * dims
+        flops = 4 * (k * self.features + building) + (4 * dims**2 if layout == "shared" else 0)
         step = 1e-7 * k + 2e-8 * k * dims + matrices * dims**2 * (2e-8 + 4e-10 * dims)
         speed = 1 if jax.default_backend() == "cpu" else 100
         return (rows * (flops / 8e10 + 1.5e-9 * k) + step) / speed
@@ -69,7 +70,6 @@ class Shape(NamedTuple):
             chunk = min(max(2**28 // (width * itemsize), 256), 2**18)
         else:
             # Sums are read and written once a chunk, so large ones need long chunks too.
-            shortest = 64 if self.layout == "diagonal" else 512 // itemsize
-            least = np.clip(4 * min(tall, self.features), shortest, 256) if squares else 128
+            least = np.clip(4 * min(tall, self.features), 512 // itemsize, 256) if squares else 128
             chunk = int(min(max(fitting, least), 2048, max(rows // 8, 64)))
         return Plan(lifted, dtype, 1 << (chunk.bit_length() - 1), lanes)

@@ -1,6 +1,7 @@
 """Feed rows to the pass in blocks: held on the devices, or read afresh from a large table."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -19,6 +20,8 @@ STREAM_BYTES = 2**28
 LEAST_ROWS_A_DEVICE = 1024
 # Enough to repay compiling a kernel for each number of gaps.
 MANY_GAPPY_ROWS = 8192
+# In more columns, turning the rows afresh would take a CPU up to a quarter of each pass.
+WIDE = 32
 
 
 def bucket(rows: int) -> int:
@@ -49,6 +52,14 @@ def padded(array: np.ndarray, pieces: int = 1) -> np.ndarray:
     return out
 
 
+def turned(x: np.ndarray) -> np.ndarray:
+    """The transpose of `padded`, made a few rows at a time so that they stay in the cache."""
+    out = aligned((x.shape[1], bucket(len(x))), x.dtype, np.zeros)
+    for span in blocks.spans(range(len(x)), 128 if x.flags.c_contiguous else len(x)):
+        out[:, span] = x[span].T
+    return out
+
+
 def most_gaps(absent: np.ndarray) -> int:
     """The most missing cells in a row, rounded up so that few kernels are compiled."""
     most = int(absent.sum(1).max(initial=0))
@@ -61,6 +72,10 @@ def by_gaps(absent: np.ndarray) -> list[np.ndarray]:
     steps = [0, 1, 2] if np.count_nonzero(gaps) > MANY_GAPPY_ROWS else [0]
     kinds = np.searchsorted(steps, gaps)
     return [rows for kind in range(len(steps) + 1) if len(rows := np.flatnonzero(kinds == kind))]
+
+
+def _on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
 
 
 def _room() -> float:
@@ -100,8 +115,7 @@ class Source:
             isinstance(values, np.memmap) or size > _room() / 4
         )
         self.tiled = tiled and not self.streamed
-        on_cpu = jax.default_backend() == "cpu"
-        self.spans = blocks.spans(own, blocks.block_rows(values, None if on_cpu else 2**28))
+        self.spans = blocks.spans(own, blocks.block_rows(values, None if _on_cpu() else 2**28))
         devices = jax.local_devices()
         spread = len(devices) > 1 and len(own) >= LEAST_ROWS_A_DEVICE * len(devices)
         self.mesh = Mesh(devices, "rows") if spread else None
@@ -125,7 +139,8 @@ class Source:
         if self.tiled and parts and not np.isnan(complete := x[parts[0]]).any():
             parts[0] = np.arange(len(x))[parts[0]][tile_order(complete, tile_rows(len(self)))]
         pieces = ([a if a is None else a[part] for a in (x, weights, labels)] for part in parts)
-        block = tuple(self._place(self.mesh, *piece) for piece in pieces)
+        turn = x.shape[1] > WIDE and not self.streamed and self.mesh is None and _on_cpu()
+        block = tuple(self._place(self.mesh, piece, turn) for piece in pieces)
         if not self.streamed:
             self._held[index] = block
         return block
@@ -141,7 +156,7 @@ class Source:
         x, weights, labels = self._read(span)
         if self.gaps and (empty := self._empty(span)).any():
             weights = ~empty * (np.ones(len(x), x.dtype) if weights is None else weights)
-        return self._place(None, x, weights, labels)
+        return self._place(None, (x, weights, labels))
 
     def _empty(self, span: slice) -> np.ndarray:
         return np.isnan(self.values[span]).all(1)
@@ -160,7 +175,8 @@ class Source:
     def _narrows(self) -> bool:
         return self.dtype.itemsize < self.values.itemsize
 
-    def _place(self, mesh: Mesh | None, x: Any, weights: Any, labels: Any) -> Rows:
+    def _place(self, mesh: Mesh | None, arrays: Sequence[Any], turn: bool = False) -> Rows:
+        x, *extras = arrays
         pieces = 1 if mesh is None else mesh.size
         each = -(-len(x) // pieces)
         stop = np.clip(len(x) - each * np.arange(pieces), 0, each).astype(np.int32)
@@ -170,9 +186,11 @@ class Source:
             (0 * self.shift, 0 * self.scale + 1) if self._narrows else (self.shift, self.scale)
         )
         gaps = most_gaps(np.isnan(x)) if self.gaps else 0
-        arrays = jax.tree.map(lambda a: padded(a, pieces), (x, weights, labels))
-        x, weights, labels = jax.device_put(arrays, where)
-        return Rows(x, 0 * stop, stop, shift, scale, weights, labels, gaps)
+        extras = jax.tree.map(lambda a: padded(a, pieces), extras)
+        x, weights, labels = jax.device_put(
+            (turned(x) if turn else padded(x, pieces), *extras), where
+        )
+        return Rows(x, 0 * stop, stop, shift, scale, weights, labels, gaps, turn)
 
 
 def portion(rows: Rows, index: int, count: int) -> Rows:

@@ -197,7 +197,7 @@ class _Driver:
                 self.schedule.plan(batch.rung, len(batch.lanes)),
                 self.schedule.style,
                 self.schedule.accuracy(batch.rung),
-                *(bundle.take(batch.lanes).open() for bundle in (self._tasks, self._runs)),
+                *(bundle.take(batch.lanes) for bundle in (self._tasks, self._runs)),
             )
             for batch in batches
         ]
@@ -206,7 +206,7 @@ class _Driver:
         finally:
             for batch, (runs, lines) in zip(batches, (leg.progress for leg in legs), strict=True):
                 if lines:
-                    self._keep(batch, Bundle.of(runs), np.stack(lines, 1))
+                    self._keep(batch, runs, np.stack(lines, 1))
 
     def _keep(self, batch: Batch, runs: Bundle, lines: Float[np.ndarray, "lanes steps 3"]) -> None:
         members, count = batch.members, len(batch.members)

@@ -127,7 +127,9 @@ def advance(
 
     thin, starved = _thin(rules, run.point, here), _starved(rules, stats, here)
     collapsed = (present & (thin | starved | _thin(rules, target, there))).any()
-    better = finite & ((value >= run.objective) | (model.ridge is not None))
+    # Of two points that differ by rounding, the later is the nearer to the optimum.
+    blur = 8 * jnp.finfo(value.dtype).eps * (1 + jnp.abs(value))
+    better = finite & ((value >= run.objective - blur) | (model.ridge is not None))
     fell_in = better & (present & thin).any() & rules.stop_on_collapse & (run.passes > 0)
 
     # The sums must also resolve the components that the M step makes of them.
@@ -167,7 +169,11 @@ def advance(
 
     best, objective, log_likelihood = choose(
         better,
-        (run.point, value, stats.log_likelihood),
+        (
+            run.point,
+            value if model.ridge is not None else jnp.maximum(value, run.objective),
+            stats.log_likelihood,
+        ),
         (run.best, run.objective, run.log_likelihood),
     )
     bound = model.lower_bound(next_point, stats) if getattr(solver, "bounded", False) else run.bound

@@ -1,47 +1,69 @@
 """Steps whose pass the host adds up from pieces: threads, blocks on disk, and other machines."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from gmm_jax.core.estep import Plan
+from gmm_jax.core.estep import Plan, Rows
 from gmm_jax.core.planning import Shape
 from gmm_jax.data import cluster
 from gmm_jax.data.sources import Block, Source, portion
 from gmm_jax.fitting import programs
+from gmm_jax.fitting.bundle import Bundle
 from gmm_jax.fitting.compiling import Style
-from gmm_jax.fitting.monitor import Run, Status, Task
+from gmm_jax.fitting.monitor import Status
 from gmm_jax.fitting.runtime import spread
 from gmm_jax.fitting.schedule import LONGEST_CALL
 
 
 class Leg:
-    """One batch of runs. ``progress`` is the runs, and their new lines of the trace."""
+    """One batch of runs, kept in the form that its programs take quickest."""
 
     def __init__(
-        self, plan: Plan, style: Style, accuracy: np.ndarray, tasks: Task, runs: Run
+        self, plan: Plan, style: Style, accuracy: np.ndarray, tasks: Bundle, runs: Bundle
     ) -> None:
-        self.plan, self.style = plan, style if style is Style.compact else Style.plain
-        fixed = (tasks, accuracy) if style is Style.compact else jax.device_put((tasks, accuracy))
-        self._step = lambda runs, sums: programs.step_from_sums(
-            fixed[0], runs, sums, fixed[1], style=self.style
-        )
-        self.progress: tuple[Run, list[np.ndarray]] = runs, []
-        size = 1 + sum(leaf[0].size for leaf in jax.tree.leaves(runs.point))
-        self.sums = np.zeros((len(runs.status), size), runs.passes.dtype)
+        self.plan, self._compact = plan, style is Style.compact
+        opened = runs.open()
+        size = 1 + sum(leaf[0].size for leaf in jax.tree.leaves(opened.point))
+        self.sums = np.zeros((len(opened.status), size), opened.passes.dtype)
+        self._tasks = tasks if self._compact else tasks.open()
+        self._tasks, self._accuracy = jax.device_put((self._tasks, accuracy))
+        self._progress: tuple[Any, list[np.ndarray]] = runs if self._compact else opened, []
         # A step of runs marked as ended changes nothing, and gives the first pass its constants.
-        ended = replace(runs, status=runs.status + Status.budget)
-        self.scorer = self._step(ended, self.sums)[2]
+        ended = replace(opened, status=opened.status + Status.budget)
+        self._scorer = self._step(Bundle.of(ended) if self._compact else ended)[2]
+
+    def _step(self, runs: Any) -> tuple[Any, np.ndarray, Any]:
+        if not self._compact:
+            runs, line, scorer = programs.step_from_sums(
+                self._tasks, runs, self.sums, self._accuracy
+            )
+            return runs, np.asarray(line), scorer
+        arguments = self._tasks, runs, Bundle.of(self.sums), self._accuracy
+        runs, line, scorer = programs.step_from_sums.on_bundles(*arguments, style=Style.compact)
+        return runs, line.open(), scorer
+
+    def add_up(self, mesh: Any, rows: Rows) -> np.ndarray:
+        if not self._compact:
+            return np.asarray(programs.partial_sums(self.plan, mesh, self._scorer, rows)[0])
+        return programs.partial_sums.on_bundles(
+            self.plan, mesh, self._scorer, rows, style=Style.compact
+        )[0].open()
 
     def step(self) -> bool:
         """Use up ``sums``. Returns whether any run goes on."""
-        runs, lines = self.progress
-        runs, found, self.scorer = self._step(runs, self.sums)
-        line = np.asarray(found)
-        self.progress, self.sums = (runs, [*lines, line[:, :3]]), np.zeros_like(self.sums)
+        runs, lines = self._progress
+        runs, line, self._scorer = self._step(runs)
+        self._progress, self.sums = (runs, [*lines, line[:, :3]]), np.zeros_like(self.sums)
         return bool((line[:, 3] == Status.running).any())
+
+    @property
+    def progress(self) -> tuple[Bundle, list[np.ndarray]]:
+        """The runs, and their new lines of the trace."""
+        runs, lines = self._progress
+        return runs if self._compact else Bundle.of(runs), lines
 
 
 class Job(NamedTuple):
@@ -77,14 +99,7 @@ def relay(source: Source, shape: Shape, legs: list[Leg], count: int, threads: in
 
     def add_up(job: Job) -> list[tuple[Leg, np.ndarray]]:
         parts = [
-            (
-                leg,
-                np.asarray(
-                    programs.partial_sums(leg.plan, source.mesh, leg.scorer, rows, style=leg.style)[
-                        0
-                    ]
-                ),
-            )
+            (leg, leg.add_up(source.mesh, rows))
             for rows in job.rows or job.read(source)
             for leg in job.legs
         ]

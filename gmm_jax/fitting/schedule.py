@@ -21,6 +21,7 @@ LONGEST_CALL = 0.2
 COMPILING = 1.5
 TINY_STEP = 2e-5
 WAKING_A_THREAD = 2e-4
+SPLITTING = 8e-4
 
 
 class Work(Enum):
@@ -83,11 +84,14 @@ class Schedule:
         compact = plain and small and can_be_compact()
         width = 1 if compact else _width(shape, rows, runs, work)
         split = width * step > LONGEST_CALL
-        # A lone component's sums do not depend on it. XLA sees that in the diagonal kernel, and
-        # within one compiled loop makes them only once.
-        if cores() > 1 and not (plain and shape.components == 1 and shape.layout == "diagonal"):
-            split |= work is Work.search and step > 2e-3
-            split |= work is Work.runs and runs < cores() and step > 2.5e-4
+        # A lone component's sums do not depend on it, and one compiled loop makes them only once.
+        if cores() > 1 and not (plain and shape.components == 1):
+            worth = step * np.dtype(precision.first).itemsize / 8 / SPLITTING
+            split |= (
+                worth > 3
+                if work is Work.search
+                else work is Work.runs and runs < cores() and worth > 1
+            )
 
         ladder = [
             (not compact, precision.first),
