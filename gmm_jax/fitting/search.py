@@ -35,14 +35,19 @@ def effort(problem: Problem) -> int:
 
 def fresh_starts(problem: Problem, seed: int, kinds: Sequence[str], first: int = 0) -> Params:
     """A start of each of ``kinds``, from the random streams that begin at ``first``."""
-    if problem.ground.sample.labels is not None or problem.dims > 256:
+    kinds, dims = list(kinds), problem.dims
+    if problem.ground.sample.labels is not None or dims > 256:
         kinds = [kind.replace("sphered", "random-rows") for kind in kinds]
+    if "sphered" in kinds and dims > problem.k + 3 and problem.family.layout != "diagonal":
+        kinds[kinds.index("sphered")] = "pursuit"
     made = []
     for kind in dict.fromkeys(kinds):
         runs = range(first, first := first + kinds.count(kind))
         # After whitening, k-means finds the telling direction only by degrees.
-        rounds = int(np.clip(problem.dims // 2, 2, 30)) if kind == "sphered" else 2
-        made.append(problem.starts(kind, seed, runs, rows=2048, rounds=rounds))
+        rounds = int(np.clip(dims // 2, 2, 30)) if kind in ("sphered", "pursuit") else 2
+        # Kurtosis stands out from chance only among about D² rows.
+        rows = int(np.clip(2 * dims**2 * (kind == "pursuit"), 2048, 2**14))
+        made.append(problem.starts(kind, seed, runs, rows, rounds))
     return stack(made)
 
 

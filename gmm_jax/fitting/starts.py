@@ -12,10 +12,12 @@ from gmm_jax.core.params import Params
 
 Points = Float[np.ndarray, "sets rows dims"]
 Extended = Float[np.ndarray, "sets dims+2 rows"]
+Labels = Int[np.ndarray, "sets rows"]
 Weights = Float[np.ndarray, "sets rows"]
 # Uniform numbers of the given shape for each set, from that set's own stream.
 Random = Callable[..., np.ndarray]
 KINDS = ("kmeans++", "random-rows", "random-responsibilities")
+PURSUITS = 4
 
 
 def streams(seed: int, runs: range) -> Random:
@@ -45,7 +47,7 @@ def _draw(x: Extended, mass: Weights, uniform: Float[np.ndarray, "sets draws"]) 
     return x[np.arange(len(x))[:, None], :-2, at]
 
 
-def _nearest(x: Extended, centres: Points) -> Int[np.ndarray, "sets rows"]:
+def _nearest(x: Extended, centres: Points) -> Labels:
     # Two plain reductions vectorise, where argmin does not.
     distances, k = _distances(x, centres), centres.shape[1]
     numbers = np.arange(k, dtype=np.min_scalar_type(k))[:, None]
@@ -76,16 +78,21 @@ def _seed_centres(
     return centres
 
 
-def _members(labels: np.ndarray, w: Weights, k: int) -> Float[np.ndarray, "sets components rows"]:
+def _members(labels: Labels, w: Weights, k: int) -> Float[np.ndarray, "sets components rows"]:
     return (labels[:, None] == np.arange(k, dtype=labels.dtype)[:, None]) * w[:, None]
 
 
-def _lloyd(x: Extended, w: Weights, centres: Points, rounds: int) -> Int[np.ndarray, "sets rows"]:
+def _centres(x: Extended, w: Weights, labels: Labels, old: Points) -> Points:
+    """Each group's mean, or its ``old`` centre if it is empty."""
+    sums = _members(labels, w, old.shape[1]) @ x[:, :-1].mT
+    counts = sums[..., -1:]
+    return np.where(counts > 0, sums[..., :-1] / np.maximum(counts, 1e-300), old)
+
+
+def _lloyd(x: Extended, w: Weights, centres: Points, rounds: int) -> Labels:
     labels = _nearest(x, centres)
     for _ in range(rounds):
-        sums = _members(labels, w, centres.shape[1]) @ x[:, :-1].mT
-        counts = sums[..., -1:]
-        centres = np.where(counts > 0, sums[..., :-1] / np.maximum(counts, 1e-300), centres)
+        centres = _centres(x, w, labels, centres)
         labels, before = _nearest(x, centres), labels
         if (labels == before).all():
             break
@@ -134,6 +141,23 @@ def moments(
     return Params(np.log(np.maximum(counts, unit) / total), means, scales)
 
 
+def _pursue(z: Points, w: Weights, k: int, random: Random, rounds: int) -> Labels:
+    """Groups among sphered rows, where no direction has more variance than another. They are
+    first sought along the directions of least kurtosis (Peña and Prieto 2001), and of skew."""
+    x = _extended(z)
+    pull = x[:, :-2] * (w * (x[:, -1] - z.shape[2]))[:, None]
+    skew = pull.sum(-1, keepdims=True)
+    skew /= np.linalg.norm(skew, axis=1, keepdims=True) + 1e-300
+    few = _extended(z @ np.concatenate([np.linalg.eigh(pull @ z)[1][..., : k + 1], skew], -1))
+    tries, between = [], []
+    for _ in range(PURSUITS):
+        labels = _lloyd(few, w, _seed_centres(few, w, k, random, True, None), 3)
+        tries.append(_lloyd(x, w, _centres(x, w, labels, np.zeros_like(z[:, :k])), rounds))
+        centres = _centres(x, w, tries[-1], np.zeros_like(z[:, :k]))
+        between.append(((centres**2).sum(-1) * _members(tries[-1], w, k).sum(-1)).sum(1))
+    return np.array(tries)[np.argmax(between, 0), np.arange(len(z))]
+
+
 def around(z: Points, w: Weights, centres: Points, layout: str, floor: np.ndarray) -> Params:
     """The moments of the rows nearest each centre."""
     members = _members(_nearest(_extended(z), centres), w, centres.shape[1])
@@ -145,20 +169,24 @@ def make(
     known: Points | None = None, rounds: int = 10,
 ) -> Params:  # fmt: skip
     """One of `KINDS`, or k-means in other units. "sphered" whitens, which finds long parallel
-    groups. "rescaled" measures each column by its spread within the groups of a first k-means,
-    so that columns of mere noise count for less."""
+    groups, and "pursuit" does that in many columns. "rescaled" measures each column by its spread
+    within the groups of a first k-means, so that columns of mere noise count for less."""
     if kind == "random-responsibilities":
         shares = random(k, z.shape[1])
         return moments(z, shares / shares.sum(1, keepdims=True) * w[:, None], layout, floor)
     if kind == "random-rows":
         centres = _seed_centres(_extended(z), w, k, random, False, known)
-        overall = moments(z, w[:, None], layout, floor).scales
-        return Params(
-            np.zeros(centres.shape[:2]), centres, overall.repeat(1 if layout == "shared" else k, 1)
+        scales = moments(z, w[:, None], layout, floor).scales.repeat(
+            1 if layout == "shared" else k, 1
         )
+        return Params(np.zeros(centres.shape[:2]), centres, scales)
     space = z
-    if kind == "sphered":
-        space = (np.linalg.inv(moments(z, w[:, None], "shared", floor).scales[:, 0]) @ z.mT).mT
+    if kind in ("sphered", "pursuit"):
+        overall = moments(z, w[:, None], "shared", floor)
+        space = (np.linalg.inv(overall.scales[:, 0]) @ (z - overall.means).mT).mT
+    if kind == "pursuit":
+        members = _members(_pursue(space, w, k, random, rounds), w, k)
+        return moments(z, members, layout, floor, hard=True)
     if kind == "rescaled":
         rough = make("kmeans++", z, w, k, "diagonal", floor, random, rounds=1)
         space = z / np.sqrt(rough.weights[:, None] @ rough.scales**2)
