@@ -74,7 +74,8 @@ class Rows:
         self, begin: Any, size: int, plan: "Plan", reread: bool
     ) -> tuple[Chunk, Bool[Array, " size"]]:
         """``size`` rows, and which of them count. Near the end they begin before ``begin``."""
-        index = jnp.minimum(begin, self.length - size) + jnp.arange(size)
+        index = jnp.minimum(begin, self.length - size)
+        index += jnp.arange(size, dtype=index.dtype)
         dims, dtype = len(self.shift), plan.dtype
         shift, scale = self.shift.astype(dtype)[:, None], self.scale.astype(dtype)[:, None]
 

@@ -94,4 +94,4 @@ def log_det(a: Factors) -> Float[Array, " #components"]:
 
 def white_trace(whitening: Factors, scatter: Factors) -> Float[Array, " #components"]:
     """tr(Σ⁻¹ S), where Σ⁻¹ = Wᵀ W."""
-    return total(times(whitening, scatter) * whitening)
+    return total(square(transpose(whitening)) * scatter)

@@ -17,12 +17,6 @@ from gmm_jax.fitting.bundle import Bundle
 from gmm_jax.fitting.runtime import pick
 
 T = TypeVar("T")
-OPTIONS: dict[str, Any] = {
-    # Such a function can use no library and no other thread.
-    "xla_cpu_experimental_ynn_fusion_type": "",
-    "xla_cpu_multi_thread_eigen": False,
-    "xla_disable_hlo_passes": "tree_reduction_rewriter,cpu-parallel-task-assigner",
-}
 # The operations that need nothing from the runtime. A run with any other is left unmarked.
 SELF_CONTAINED = frozenset(
     """

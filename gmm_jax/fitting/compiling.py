@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from enum import Enum
+from enum import Enum, auto
 from typing import Any, Generic, TypeVar, cast
 
 import jax
@@ -22,23 +22,38 @@ CPU_OPTIONS: dict[str, Any] = {
     "xla_disable_hlo_passes": "tree_reduction_rewriter",
     "xla_cpu_enable_concurrency_optimized_scheduler": False,
 }
+ONE_THREAD: dict[str, Any] = {
+    "xla_disable_hlo_passes": "tree_reduction_rewriter,cpu-parallel-task-assigner",
+    "xla_cpu_multi_thread_eigen": False,
+}
 
 
 class Style(Enum):
-    """Each one's value is the options that it adds on the CPU."""
+    plain = auto()
+    # For work that is mostly compiling.
+    hasty = auto()
+    # For a program that every core runs at once.
+    serial = auto()
+    # See `compact`.
+    compact = auto()
 
-    plain = {}  # noqa: RUF012
-    # An older code generator, where XLA still has it: a third less compiling, but slower long loops.
-    hasty = {"xla_cpu_use_fusion_emitters": False}  # noqa: RUF012
-    compact = compact.OPTIONS
+
+STYLE_OPTIONS: dict[Style, dict[str, Any]] = {
+    Style.plain: {},
+    # An older code generator, where XLA still has it: a third less compiling, but slower loops.
+    Style.hasty: {"xla_cpu_use_fusion_emitters": False},
+    Style.serial: ONE_THREAD,
+    # One native function can call no library.
+    Style.compact: ONE_THREAD | {"xla_cpu_experimental_ynn_fusion_type": ""},
+}
 
 
 @functools.cache
 def _options(style: Style) -> dict[str, Any] | None:
-    """None if this backend refuses the style. XLA drops options freely, and they only affect speed."""
+    """None if the backend refuses the style. XLA drops options freely. They only affect speed."""
     if jax.default_backend() != "cpu":
         return None
-    options = CPU_OPTIONS | style.value
+    options = CPU_OPTIONS | STYLE_OPTIONS[style]
     try:
         jax.jit(lambda: (), compiler_options=options).lower().compile()
     except jax.errors.JaxRuntimeError:
@@ -66,7 +81,10 @@ def _jit(function: Callable[..., T], static: tuple[int, ...], options: Any) -> C
 
     def inline(*args: Any, never: jax.Array) -> tuple[T, jax.Array]:
         unreached = functools.partial(jax.pure_callback, np.bool_, jax.ShapeDtypeStruct((), bool))
-        return function(*args), jax.lax.cond(never, unreached, lambda: never)
+        found = function(*args)
+        # Last of all: XLA would share many operations that are ready at once among its workers.
+        never &= jax.tree.leaves(found)[0].ravel()[:1].any()
+        return found, jax.lax.cond(never, unreached, lambda: False)
 
     inline.__name__ = function.__name__
     jitted, never = jit(inline), jax.device_put(False)

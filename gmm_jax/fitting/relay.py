@@ -46,11 +46,10 @@ class Leg:
         return runs, line.open(), scorer
 
     def add_up(self, mesh: Any, rows: Rows) -> np.ndarray:
-        if not self._compact:
-            return np.asarray(programs.partial_sums(self.plan, mesh, self._scorer, rows)[0])
-        return programs.partial_sums.on_bundles(
-            self.plan, mesh, self._scorer, rows, style=Style.compact
-        )[0].open()
+        arguments = self.plan, mesh, self._scorer, rows
+        if self._compact:
+            return programs.partial_sums.on_bundles(*arguments, style=Style.compact)[0].open()
+        return np.asarray(programs.partial_sums(*arguments, style=Style.serial)[0])
 
     def step(self) -> bool:
         """Use up ``sums``. Returns whether any run goes on."""
