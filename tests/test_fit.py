@@ -72,8 +72,23 @@ def test_awkward_data_reaches_the_optimum_of_its_labels(name):
 
 @pytest.mark.parametrize(("dtype", "distance"), [("f4", 1e4), ("f8", 1e7)])
 def test_the_fast_kernel_hands_over_where_it_is_inexact(dtype, distance):
-    x, labels = groups(RNG, [[0, 0], [distance, 0], [0, distance]], 1300)
+    x, labels = groups(RNG, distance * np.eye(3, 13, -1), 1300)
     assert_as_good_as_the_labels(gj.fit(x.astype(dtype), 3), x.astype(dtype), labels)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_clusters_apart_only_along_a_thin_direction_of_many_are_found(seed):
+    rng = np.random.default_rng(seed)
+    x, labels = groups(rng, [np.zeros(40), 10 * np.eye(40)[-1]], [2200, 1800])
+    x = (x * np.geomspace(1, 0.02, 40)) @ np.linalg.qr(rng.normal(size=(40, 40)))[0]
+    assert_as_good_as_the_labels(gj.fit(x, 2), x, labels)
+
+
+def test_a_step_that_lands_on_the_optimum_ends_the_run():
+    x, labels = groups(np.random.default_rng(0), [[0, 0], [40, 0], [80, 40]], 100)
+    fit = gj.fit(x, 3, solver="em", init="kmeans++")
+    assert (fit.status, fit.passes) == ("converged", 1)
+    assert_same_mixture(fit.params, moments_of(x, labels), 1e-9)
 
 
 def test_an_explicit_float32_is_centred_first():

@@ -1,5 +1,7 @@
 """The pass's shortcuts for wide rows and many components, against plain NumPy."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
@@ -28,6 +30,8 @@ def assert_textbook_step(fit, start, x, weights):
         covariances[:] = np.average(covariances, 0, counts)
     if fit.family == "diag":
         covariances *= np.eye(x.shape[1])
+    if fit.family == "spherical":
+        covariances = covariances.trace(0, 1, 2)[:, None, None] / x.shape[1] * np.eye(x.shape[1])
     np.testing.assert_allclose(fit.params.weights, counts / counts.sum(), rtol=1e-9)
     np.testing.assert_allclose(fit.params.means, means, atol=1e-9)
     np.testing.assert_allclose(fit.params.covariances, covariances, atol=1e-8)
@@ -47,6 +51,32 @@ def test_wide_rows_take_the_textbook_step(k, dims, family):
     start = gj.Params.from_moments(np.ones(k), rng.normal(size=(k, dims)) / 9, spreads)
     options = {"family": family, "solver": "em", "max_passes": 1, "tol": 0}
     assert_textbook_step(gj.fit(x, k, init=start, weights=weights, **options), start, x, weights)
+
+
+@pytest.mark.parametrize(("k", "dims", "rows"), [(4, 45, 3001), (131, 2, 16_411)])
+def test_spheres_take_the_textbook_step_from_their_traces(k, dims, rows):
+    rng = np.random.default_rng(0)
+    centres, weights = rng.normal(size=(k, dims)) * 40 / dims**1.5, rng.random(rows)
+    x = centres[np.arange(rows) % k] + rng.normal(size=(rows, dims)) * rng.uniform(0.5, 2, dims)
+    start = gj.Params.from_moments(np.ones(k), centres, rng.uniform(1, 2, k))
+    options = {"family": "spherical", "solver": "em", "max_passes": 1, "tol": 0}
+    assert_textbook_step(gj.fit(x, k, init=start, weights=weights, **options), start, x, weights)
+
+
+def test_a_solver_that_leaves_the_spheres_is_still_scored_exactly():
+    class Stretching:
+        def init(self, model, params):
+            return None
+
+        def step(self, model, state, stats):
+            new = model.m_step(stats)
+            return state, replace(new, scales=new.scales * np.linspace(0.9, 1.1, 14))
+
+    x = np.random.default_rng(0).normal(size=(3000, 14)) * np.linspace(0.8, 1.2, 14)
+    options = {"family": "spherical", "init": "kmeans++", "max_passes": 3, "tol": 0}
+    fit = gj.fit(x, 2, solver=Stretching(), **options)
+    assert np.ptp(fit.params.scales[0]) > 0.1
+    assert fit.log_likelihood == pytest.approx(logsumexp(scores(fit.params, x), 0).sum(), rel=1e-11)
 
 
 def test_skipping_far_components_takes_the_textbook_step():

@@ -90,8 +90,10 @@ def measure(
     terms = {
         "full": k * (dims + 1) * (dims + 2) / 2,
         "tied": k * (dims + 1) + dims * (dims + 1) / 2,
+        "diag": k * (2 * dims + 1),
+        "spherical": k * (dims + 2),
     }
-    flops = 4 * rows * terms.get(family, k * (2 * dims + 1))
+    flops = 4 * rows * terms[family]
     return row | {
         "gmm-jax": 1e3 * ours,
         "× fastest": min(times.values(), default=float("nan")) / ours,

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from gmm_jax.core import factors, kernels
 from gmm_jax.core.factors import Factors, Vectors
 from gmm_jax.core.kernels import Chunk, Gaussians, Kernel, Scores, Some, down
-from gmm_jax.core.lifted import lifted
+from gmm_jax.core.lifted import lifted, spherical
 from gmm_jax.core.missing import marginalising
 from gmm_jax.core.params import Params
 from gmm_jax.core.pytree import pytree, static
@@ -109,10 +109,13 @@ class Plan(NamedTuple):
     lanes: int = 1
     skips: bool = False
     unrolled: bool = False
+    spherical: bool = False
 
     def kernel(self, g: Gaussians, gaps: int = 0, summing: bool = False) -> Kernel:
         if gaps:
             return marginalising(g, gaps)
+        if self.spherical:
+            return spherical(g, self.dtype, self.lanes)
         if self.lifted:
             return lifted(g, self.dtype, self.lanes, summing)
         return kernels.centred(g, self.dtype, self.unrolled)

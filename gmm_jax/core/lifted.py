@@ -1,7 +1,7 @@
 """The lifted kernel: a pass as matrix products with features of the rows."""
 
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import jax.numpy as jnp
@@ -22,6 +22,9 @@ from gmm_jax.core.kernels import (
     down,
     over_rows,
 )
+
+Slopes = Float[Array, "components features"]
+Features = Float[Array, "features rows"]
 
 
 def lifts_squares(components: int, dims: int) -> bool:
@@ -58,15 +61,12 @@ def lifted(g: Gaussians, dtype: Any, lanes: int = 1, summing: bool = False) -> K
     def score(x: Chunk, some: Some = None) -> tuple[Scores, Callable[[Scores], Any]]:
         padded = jnp.concatenate([jnp.ones_like(x[:1]), x, *[x**2] * diagonal])
         features = padded if banded or diagonal else padded[left] * padded[right]
-        used = slopes if some is None else slopes[some]
-        scores = jnp.zeros_like(x[:1]) if lone else dot(used, features)
+        scores = jnp.zeros_like(x[:1]) if lone else _scores(slopes, features, some)
         if bands and not tied:
             scores -= bands.norms(x) / 2
 
         def sums(r: Scores) -> Any:
-            linear = over_rows(r, features) if tall else over_rows(features, r)
-            if some is not None:
-                linear = jnp.zeros_like(slopes).at[some].set(linear, unique_indices=True)
+            linear = _sums(slopes, features, some, tall, r)
             return linear, bands and bands.scatter(x, down(jnp.add, r)[None] if shared else r)
 
         return scores, sums
@@ -91,6 +91,39 @@ def lifted(g: Gaussians, dtype: Any, lanes: int = 1, summing: bool = False) -> K
         return counts, moved, second
 
     return Kernel(score, finish, omitted, rereads=banded or diagonal)
+
+
+def spherical(g: Gaussians, dtype: Any, lanes: int = 1) -> Kernel:
+    """For spheres, [1, x, |x|²] will do. That gives only the trace of each scatter, which is all
+    that their families use, so it is shared out evenly. Other shapes get a total of NaN."""
+    (k, dims), centres, precisions = g.centres.shape, g.centres, g.whitening[:, :1] ** 2
+    squares = (centres**2).sum(1, keepdims=True)
+    parts = [g.constants[:, None] - precisions * squares / 2, precisions * centres, -precisions / 2]
+    slopes, tall = jnp.concatenate(parts, 1).astype(dtype), lanes * k > dims + 2
+
+    def score(x: Chunk, some: Some = None) -> tuple[Scores, Callable[[Scores], Any]]:
+        lengths = reduce(jnp.add, ((x[a : a + BAND] ** 2).sum(0) for a in range(0, dims, BAND)))
+        features = jnp.concatenate([jnp.ones_like(x[:1]), x, lengths[None]])
+        return _scores(slopes, features, some), partial(_sums, slopes, features, some, tall)
+
+    def finish(totals: Any) -> Moments:
+        counts, first, lengths = jnp.split(totals if tall else totals.T, [1, dims + 1], 1)
+        moved = first - counts * centres
+        apart = moved**2 / jnp.maximum(counts, jnp.finfo(counts.dtype).tiny)
+        within = lengths - ((first + moved) * centres + apart).sum(1, keepdims=True)
+        return counts[:, 0], moved, apart + within / dims
+
+    is_round = (g.whitening == g.whitening[:, :1]).all()
+    return Kernel(score, finish, lambda totals: jnp.where(is_round, 0, jnp.nan))
+
+
+def _scores(slopes: Slopes, features: Features, some: Some) -> Scores:
+    return dot(slopes if some is None else slopes[some], features)
+
+
+def _sums(slopes: Slopes, features: Features, some: Some, tall: bool, r: Scores) -> Array:
+    sums = over_rows(r, features) if tall else over_rows(features, r)
+    return sums if some is None else jnp.zeros_like(slopes).at[some].set(sums, unique_indices=True)
 
 
 class _Bands:

@@ -11,11 +11,15 @@ from gmm_jax.core.params import Params
 
 
 class Shape(NamedTuple):
-    """A mixture's size, and its factors' layout: "full", "shared" or "diagonal"."""
+    """A mixture's size, and its factors' layout: "full", "shared" or "diagonal".
+
+    ``spherical`` says that it will stay in a family of spheres.
+    """
 
     components: int
     dims: int
     layout: str
+    spherical: bool = False
 
     @classmethod
     def of(cls, params: Params) -> "Shape":
@@ -32,7 +36,7 @@ class Shape(NamedTuple):
     def seconds(self, rows: int) -> float:
         """A rough cost of one step of one run. Schedules rest on this and never on a clock, so
         that a command repeats exactly."""
-        k, dims, layout = self
+        k, dims, layout, _ = self
         matrices = {"full": k, "shared": 1, "diagonal": 0}[layout]
         building = 4 * self.features if layout != "full" or lifts_squares(k, dims) else 24 * dims
         flops = 4 * (k * self.features + building) + (4 * dims**2 if layout == "shared" else 0)
@@ -48,7 +52,7 @@ class Shape(NamedTuple):
     def is_small(self, rows: int, batched: bool) -> bool:
         """Whether `unrolled` beats matrix products, which cost more to call and less a term.
         ``batched`` runs would share their features."""
-        k, dims, layout = self
+        k, dims, layout, _ = self
         if dims > 12:
             return False
         if rows <= 1024 or layout == "diagonal":
@@ -70,6 +74,9 @@ class Shape(NamedTuple):
             chunk = min(max(2**28 // (width * itemsize), 256), 2**18)
         else:
             # Sums are read and written once a chunk, so large ones need long chunks too.
-            least = np.clip(4 * min(tall, self.features), 512 // itemsize, 256) if squares else 128
+            shortest = 128 if self.spherical else 512 // itemsize
+            least = np.clip(4 * min(tall, self.features), shortest, 256) if squares else 128
             chunk = int(min(max(fitting, least), 2048, max(rows // 8, 64)))
-        return Plan(lifted, dtype, 1 << (chunk.bit_length() - 1), lanes)
+        return Plan(
+            lifted, dtype, 1 << (chunk.bit_length() - 1), lanes, spherical=lifted and self.spherical
+        )

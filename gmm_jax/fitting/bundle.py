@@ -15,22 +15,22 @@ from gmm_jax.data.sources import aligned
 class Bundle:
     """``places`` gives each leaf's matrix, its first and last columns there, and its shape."""
 
-    matrices: dict[str, Shaped[Any, "runs numbers"]]
+    matrices: dict[int, Shaped[Any, "runs numbers"]]
     structure: Any = static(None)
-    places: tuple[tuple[str, int, int, tuple[int, ...]], ...] = static(())
+    places: tuple[tuple[int, int, int, tuple[int, ...]], ...] = static(())
 
     @classmethod
     def of(cls, tree: Any, xp: Any = np) -> "Bundle":
         leaves, structure = jax.tree.flatten(tree)
-        columns: dict[str, list[Any]] = {}
-        ends: dict[str, int] = {}
+        columns: dict[int, list[Any]] = {}
+        ends: dict[int, int] = {}
         places = []
         for leaf in map(xp.asarray, leaves):
-            kind, shape = leaf.dtype.str, leaf.shape[1:]
+            kind, shape = leaf.dtype.num, leaf.shape[1:]
             begin = ends.get(kind, 0)
             ends[kind] = end = begin + math.prod(shape)
             places.append((kind, begin, end, shape))
-            columns.setdefault(kind, []).append(leaf.reshape(len(leaf), -1))
+            columns.setdefault(kind, []).append(leaf.reshape(len(leaf), end - begin))
         matrices = {kind: xp.concatenate(some, 1) for kind, some in columns.items()}
         return cls(matrices, structure, tuple(places))
 

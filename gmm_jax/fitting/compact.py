@@ -31,7 +31,7 @@ SELF_CONTAINED = frozenset(
 )
 
 
-def _operations(jaxpr: Any) -> Iterator[str]:
+def operations(jaxpr: Any) -> Iterator[str]:
     for equation in jaxpr.eqns:
         name = equation.primitive.name
         # XLA turns a scatter to one place into a slice.
@@ -39,7 +39,7 @@ def _operations(jaxpr: Any) -> Iterator[str]:
         yield "dynamic_update_slice" if lone else name
         for inner in jax.tree.leaves(equation.params):
             if hasattr(inner, "eqns"):
-                yield from _operations(inner)
+                yield from operations(inner)
 
 
 def _as_one_function(function: Callable[..., T], *args: Any) -> tuple[T, jax.Array]:
@@ -49,7 +49,7 @@ def _as_one_function(function: Callable[..., T], *args: Any) -> tuple[T, jax.Arr
         firsts = [a[(0,) * a.ndim] > 0 for a in jax.tree.leaves(args) if a.size]
         return function(*args), jnp.stack(firsts).any()
 
-    if not SELF_CONTAINED.issuperset(_operations(touching.trace(*args).jaxpr)):
+    if not SELF_CONTAINED.issuperset(operations(touching.trace(*args).jaxpr)):
         return touching(*args)
     return set_xla_metadata(touching(*args), xla_cpu_small_call="true", inlineable="false")
 

@@ -88,8 +88,8 @@ class Problem:
     @cached_property
     def shape(self) -> Shape:
         k = self.slots or self.k
-        layout = self.family.layout
-        return Shape(k, self.dims, "full" if layout == "shared" and k == 1 else layout)
+        layout, spheres = self.family.layout, bool(self.family.spherical) and not self.general
+        return Shape(k, self.dims, "full" if layout == "shared" and k == 1 else layout, spheres)
 
     @cached_property
     def parameters(self) -> int:
@@ -195,6 +195,7 @@ class Problem:
         floor = scaled.floor * (1 if self.fixed is None or not self.fixed.covariances.any() else 0)
         fewest = 0.0 if bounded else float(fewest_rows(family, self.dims))
         stops, rough = budget.stop_on_collapse and budget.tol > 0, rough and family.constrained
+        rough &= not self.shape.spherical
         ends = float(budget.max_passes), float(budget.tol)
         rules = Rules(*ends, floor, fewest, unit, stops, float(budget.rival), rough)
         points = padded(points, self.shape)
