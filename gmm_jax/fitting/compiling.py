@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from enum import Enum, auto
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
@@ -109,22 +109,16 @@ class Program(Generic[T]):
         return _jit(self.function, tuple(range(self._static)), options)
 
     def __call__(self, *args: Any, style: Style = Style.plain) -> T:
-        if style is not Style.compact:
-            return self._compiled(style)(*args)
-        constants, stacks, shared = self._sorted(args)
-        found = self.on_bundles(*constants, *map(Bundle.of, stacks), *shared, style=style)
-        return cast(T, tuple(bundle.open() for bundle in found))
+        return self._compiled(style)(*args)
 
     def on_bundles(self, *args: Any, style: Style) -> tuple[Bundle, ...]:
-        """The same call, with the runs going in and out as bundles on the host."""
-        constants, stacks, shared = self._sorted(args)
+        """A call whose runs go in and out as bundles on the host. Only this can be compact."""
+        constants, stacks = args[: self._static], args[self._static : self._end]
+        shared = args[self._end :]
         if style is Style.compact:
             return self._compiled(style)(constants, stacks, *shared)
         trees = (bundle.open() for bundle in stacks)
         return tuple(map(Bundle.of, self._compiled(style)(*constants, *trees, *shared)))
-
-    def _sorted(self, args: tuple[Any, ...]) -> tuple[Any, Any, Any]:
-        return args[: self._static], args[self._static : self._end], args[self._end :]
 
 
 def program(static: int = 0, stacked: int = 0) -> Callable[[Callable[..., T]], Program[T]]:

@@ -127,15 +127,9 @@ class _Driver:
                 raise
             status[live] = Status.interrupted
         runs, trace = self.runs, self.trace[:, : max(self.lengths.max(), 1)]
-        ends = (
-            runs.objective,
-            runs.log_likelihood,
-            runs.passes,
-            STATUS_NAMES[status],
-            runs.collapsed,
-        )
-        # Copies, since a view would keep all the solvers' state alive.
-        return Outcome(*jax.tree.map(np.copy, (runs.best, *ends)), trace)
+        ends = runs.objective, runs.log_likelihood, runs.passes, STATUS_NAMES[status]
+        # Copies, since a view would keep every solver's state alive.
+        return jax.tree.map(np.copy, Outcome(runs.best, *ends, runs.collapsed, trace))
 
     @property
     def _state(self) -> Any:

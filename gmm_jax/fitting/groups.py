@@ -12,9 +12,10 @@ from gmm_jax.data import limits
 from gmm_jax.data.checks import Dataset, load
 from gmm_jax.data.names import listed, quoted
 from gmm_jax.data.output import plural
+from gmm_jax.data.stack import Stack
 from gmm_jax.fitting.fit import fit
 from gmm_jax.fitting.ground import check_size, choose_precision
-from gmm_jax.fitting.groupbatch import Stack, fit_together
+from gmm_jax.fitting.groupbatch import fit_together
 from gmm_jax.fitting.progress import Progress
 from gmm_jax.fitting.result import Fit
 from gmm_jax.fitting.runtime import precision

@@ -12,49 +12,52 @@ from gmm_jax.data import cluster
 from gmm_jax.data.sources import Block, Source, portion
 from gmm_jax.fitting import programs
 from gmm_jax.fitting.bundle import Bundle
-from gmm_jax.fitting.compiling import Style
+from gmm_jax.fitting.compiling import Program, Style
 from gmm_jax.fitting.monitor import Status
 from gmm_jax.fitting.runtime import spread
 from gmm_jax.fitting.schedule import LONGEST_CALL
 
 
 class Leg:
-    """One batch of runs, kept in the form that its programs take quickest."""
+    """One batch of runs. Between steps they stay as their programs take them: in bundles if those
+    are compact, and otherwise on the device."""
 
     def __init__(
         self, plan: Plan, style: Style, accuracy: np.ndarray, tasks: Bundle, runs: Bundle
     ) -> None:
-        self.plan, self._compact = plan, style is Style.compact
-        opened = runs.open()
+        self.plan, self._compact, opened = plan, style is Style.compact, runs.open()
         size = 1 + sum(leaf[0].size for leaf in jax.tree.leaves(opened.point))
         self.sums = np.zeros((len(opened.status), size), opened.passes.dtype)
-        self._tasks = tasks if self._compact else tasks.open()
-        self._tasks, self._accuracy = jax.device_put((self._tasks, accuracy))
-        self._progress: tuple[Any, list[np.ndarray]] = runs if self._compact else opened, []
+        self._tasks, self._accuracy = jax.device_put((self._held(tasks.open()), accuracy))
+        self._progress: tuple[Any, list[np.ndarray]] = self._held(opened), []
         # A step of runs marked as ended changes nothing, and gives the first pass its constants.
         ended = replace(opened, status=opened.status + Status.budget)
-        self._scorer = self._step(Bundle.of(ended) if self._compact else ended)[2]
+        self._scorer = self._step(self._held(ended))[2]
 
-    def _step(self, runs: Any) -> tuple[Any, np.ndarray, Any]:
-        if not self._compact:
-            runs, line, scorer = programs.step_from_sums(
-                self._tasks, runs, self.sums, self._accuracy
-            )
-            return runs, np.asarray(line), scorer
-        arguments = self._tasks, runs, Bundle.of(self.sums), self._accuracy
-        runs, line, scorer = programs.step_from_sums.on_bundles(*arguments, style=Style.compact)
-        return runs, line.open(), scorer
+    def _held(self, tree: Any) -> Any:
+        return Bundle.of(tree) if self._compact else tree
+
+    def _array(self, held: Any) -> np.ndarray:
+        return held.open() if self._compact else np.asarray(held)
+
+    def _call(self, program: Program[Any], style: Style, *args: Any) -> Any:
+        if self._compact:
+            return program.on_bundles(*args, style=Style.compact)
+        return program(*args, style=style)
+
+    def _step(self, runs: Any) -> Any:
+        arguments = self._tasks, runs, self._held(self.sums), self._accuracy
+        return self._call(programs.step_from_sums, Style.plain, *arguments)
 
     def add_up(self, mesh: Any, rows: Rows) -> np.ndarray:
         arguments = self.plan, mesh, self._scorer, rows
-        if self._compact:
-            return programs.partial_sums.on_bundles(*arguments, style=Style.compact)[0].open()
-        return np.asarray(programs.partial_sums(*arguments, style=Style.serial)[0])
+        return self._array(self._call(programs.partial_sums, Style.serial, *arguments)[0])
 
     def step(self) -> bool:
         """Use up ``sums``. Returns whether any run goes on."""
         runs, lines = self._progress
-        runs, line, self._scorer = self._step(runs)
+        runs, found, self._scorer = self._step(runs)
+        line = self._array(found)
         self._progress, self.sums = (runs, [*lines, line[:, :3]]), np.zeros_like(self.sums)
         return bool((line[:, 3] == Status.running).any())
 
