@@ -85,7 +85,8 @@ def race(ours: Callable[[], Any], theirs: Callable[[], Any], options: Options) -
     first, one = clock(ours), limited(1)
     every = one if options.quick else limited(None)
     if options.quick or one > 2:
-        times = {"ours": min(clock(ours) for _ in range(2)), "theirs": min(one, every)}
+        times = interleave({"ours": lambda: clock(ours)}, 1 if options.quick else 3)
+        times["theirs"] = min(one, every)
     else:
         threads = 1 if one < every else None
         times = interleave({"ours": lambda: clock(ours), "theirs": lambda: limited(threads)}, 3)

@@ -30,23 +30,29 @@ def _free(family: "Family", counts: Counts, scatter: Factors, previous: Params) 
 def _volume_and_shape(
     family: "Family", counts: Counts, scatter: Factors, previous: Params
 ) -> Factors:
-    """Alternate between the best shapes for the volumes and the best volumes for the shapes."""
+    """A component's own shape is its scatter's. A common shape and the volumes alternate, each
+    the best for the other."""
     dims = scatter.shape[-1]
 
-    def alternate(_: Any, scales: Factors) -> Factors:
-        volumes = jnp.exp(2 * factors.log_det(scales) / dims)
-        pooled = (scatter / each(volumes, scatter)).sum(0)
-        shapes = factors.root(jnp.where(family.equal_shape, pooled, scatter))
-        shapes = jnp.where(family.spherical, factors.identity(shapes), shapes)
-        shapes /= each(jnp.exp(factors.log_det(shapes) / dims), shapes)
-        spread = factors.white_trace(factors.invert(shapes), scatter) / dims
+    def width(scales: Factors) -> Counts:
+        return jnp.exp(factors.log_det(scales) / dims)
+
+    def sized(shapes: Factors, spread: Counts) -> Factors:
         volumes = jnp.where(family.equal_volume, spread.sum() / counts.sum(), spread / counts)
         return shapes * each(jnp.sqrt(volumes), shapes)
+
+    def alternate(_: Any, scales: Factors) -> Factors:
+        shape = factors.root((scatter / each(width(scales) ** 2, scatter)).sum(0, keepdims=True))
+        shape = jnp.where(family.spherical, factors.identity(shape), shape)
+        shape /= width(shape)
+        return sized(shape, factors.white_trace(factors.invert(shape), scatter) / dims)
 
     start = previous.scales
     if factors.is_diagonal(scatter):
         start = jnp.abs(factors.diagonal(start))
-    return lax.fori_loop(0, ALTERNATIONS, alternate, start)
+    own = factors.root(scatter)
+    own = sized(own / each(width(own), own), width(own) ** 2)
+    return jnp.where(family.equal_shape, lax.fori_loop(0, ALTERNATIONS, alternate, start), own)
 
 
 def _own_axes(family: "Family", counts: Counts, scatter: Factors, previous: Params) -> Factors:
@@ -61,31 +67,30 @@ def _common_axes(family: "Family", counts: Counts, scatter: Factors, previous: P
     dims = scatter.shape[-1]
     index = jnp.arange(dims)
 
-    def widths(turned: Factors) -> Factors:
-        return _volume_and_shape(family, counts, linalg.diagonal(turned), previous)
+    def widths(turned: Float[Array, "dims dims components"]) -> Factors:
+        return _volume_and_shape(family, counts, turned[index, index].T, previous)
 
     def rotate(turn: Any, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         # Pairing i with (turn − i) mod D gives disjoint planes, and all planes in D turns.
         axes, turned = carry
         partner = (turn - index) % dims
-        along = linalg.diagonal(turned)
-        contrast = precision[:, partner] - precision
+        along = turned[index, index]
+        contrast = precision[partner] - precision
         angle = jnp.arctan2(
-            (2 * contrast * turned[:, index, partner]).sum(0),
-            (contrast * (along - along[:, partner])).sum(0) + jnp.finfo(along.dtype).tiny,
+            (2 * contrast * turned[index, partner]).sum(1),
+            (contrast * (along - along[partner])).sum(1) + jnp.finfo(along.dtype).tiny,
         )
         angle = jnp.where(index < partner, angle, -angle[partner]) * (index != partner) / 2
+        cos, sin = jnp.cos(angle)[:, None], jnp.sin(angle)[:, None]
+        turned = turned * cos[:, None] + turned[partner] * sin[:, None]
+        return axes * cos + axes[partner] * sin, turned * cos + turned[:, partner] * sin
 
-        def mix(a: Array) -> Array:
-            return a * jnp.cos(angle) + a[..., partner] * jnp.sin(angle)
-
-        return mix(axes), mix(mix(turned).mT)
-
-    axes = axes_of(family, previous)
-    turned = linalg.product(linalg.product(axes.mT, scatter), axes)
-    precision = widths(turned) ** -2
-    axes, turned = lax.fori_loop(0, dims, rotate, (axes, turned))
-    return from_axes(axes, widths(turned))
+    axes = axes_of(family, previous)[0]
+    # Components go last, and axes are rows, so that a rotation moves whole stretches of memory.
+    turned = jnp.moveaxis(linalg.product(linalg.product(axes.T, scatter), axes), 0, -1)
+    precision = widths(turned).T ** -2
+    axes, turned = lax.fori_loop(0, dims, rotate, (axes.T, turned))
+    return from_axes(axes.T, widths(turned))
 
 
 def axes_of(family: "Family", params: Params) -> Float[Array, "#components dims dims"]:

@@ -16,8 +16,8 @@ from jax.custom_batching import custom_vmap, sequential_vmap
 from jaxtyping import Array, Float
 
 Matrices = Float[Array, "*stack dims dims"]
-# The largest sizes at which elimination beats LAPACK.
-SMALL_CHOLESKY, SMALL_EIGH, SMALL_INVERSE = 12, 12, 16
+# The largest size that does without LAPACK.
+SMALL = 16
 MOST_SWEEPS = 30
 # A triangular solve cannot use the zeros in the inverse.
 HALVE_ABOVE = 96
@@ -117,7 +117,7 @@ def _orthogonalise(a: Float[Array, "dims dims stack"]) -> Array:
 @jax.jit
 def cholesky(a: Matrices) -> Matrices:
     """Lower-triangular L with L Lᵀ = a."""
-    if a.shape[-1] <= SMALL_CHOLESKY:
+    if a.shape[-1] <= SMALL:
         return _eliminate_cholesky(a)
     return _one_at_a_time(jnp.linalg.cholesky, a)
 
@@ -127,7 +127,7 @@ def cholesky(a: Matrices) -> Matrices:
 def invert_lower(lower: Matrices) -> Matrices:
     """The inverse of lower-triangular matrices."""
     eye = np.eye(lower.shape[-1], dtype=lower.dtype)
-    if len(eye) <= SMALL_INVERSE:
+    if len(eye) <= SMALL:
         return _eliminate_inverse(lower)
     if len(eye) > HALVE_ABOVE:
         return _invert_by_halves(lower)
@@ -150,7 +150,7 @@ def _invert_by_halves(lower: Matrices) -> Matrices:
 @jax.jit
 def eigh(a: Matrices) -> tuple[Float[Array, "*stack dims"], Matrices]:
     """Ascending eigenvalues of positive definite matrices, and their eigenvectors as columns."""
-    if a.shape[-1] <= SMALL_EIGH:
+    if a.shape[-1] <= SMALL:
         # A few ulps on the diagonal, in case rounding has left a flat matrix indefinite.
         steady = 1 + 4 * a.shape[-1] * jnp.finfo(a.dtype).eps * np.eye(a.shape[-1], dtype=a.dtype)
         axes = _orthogonalise(_eliminate_cholesky(a * steady).mT).mT

@@ -7,7 +7,11 @@ import numpy as np
 
 from gmm_jax.core.estep import Plan
 from gmm_jax.core.lifted import lifts_squares
+from gmm_jax.core.linalg import SMALL
 from gmm_jax.core.params import Params
+
+# On no more, the fixed costs of a step outweigh its pass.
+FEW_ROWS = 1024
 
 
 class Shape(NamedTuple):
@@ -53,15 +57,15 @@ class Shape(NamedTuple):
         """Whether `unrolled` beats matrix products, which cost more to call and less a term.
         ``batched`` runs would share their features."""
         k, dims, layout, _ = self
-        if dims > 12:
+        if dims > (SMALL if rows <= FEW_ROWS else 12):
             return False
-        if rows <= 1024 or layout == "diagonal":
+        if rows <= FEW_ROWS or layout == "diagonal":
             return k * dims <= 160
         return k * dims <= 48 and (dims <= 3 or not batched)
 
     def unrolled(self, dtype: str, rows: int) -> Plan:
         """Shorter chunks than 64 would be unrolled too, and no longer vectorised."""
-        long = rows > 1024 and self.components * self.dims * np.dtype(dtype).itemsize <= 256
+        long = rows > FEW_ROWS and self.components * self.dims * np.dtype(dtype).itemsize <= 256
         return Plan(False, dtype, 128 if long else 64, unrolled=True)
 
     def plan(self, lifted: bool, dtype: str, rows: int, lanes: int = 1) -> Plan:

@@ -13,6 +13,7 @@ import numpy as np
 from gmm_jax import solvers
 from gmm_jax.core.families import family_named
 from gmm_jax.core.params import Params
+from gmm_jax.core.planning import FEW_ROWS
 from gmm_jax.data.checks import Dataset
 from gmm_jax.fitting.driver import Outcome, Watch, drive
 from gmm_jax.fitting.endings import to_fit
@@ -31,7 +32,7 @@ from gmm_jax.fitting.search import (
     fresh_starts,
     run_searches,
 )
-from gmm_jax.fitting.tasks import Budget
+from gmm_jax.fitting.tasks import SHORT_MEMORY, Budget
 
 USUAL_KS = range(1, 10)
 TRIAL = Budget(15, tol=1e-2)
@@ -74,7 +75,8 @@ def _once(points: Params, budget: Budget = TRIAL) -> Search:
 class _Grid:
     def __init__(self, problems: list[Problem], seed: int, watch: Watch) -> None:
         self.problems, self.seed, self.watch = problems, seed, watch
-        self.solver = solvers.resolve(solvers.DEFAULT)
+        few = len(problems[0].ground.sample.x) <= FEW_ROWS
+        self.solver = SHORT_MEMORY if few else solvers.resolve(solvers.DEFAULT)
         self.best: list[Any] = [None] * len(problems)
         self.interrupted = False
         self._used: dict[tuple[int, int], float] = {}

@@ -100,7 +100,7 @@ class _Driver:
         self.trace, self.lengths = np.full((count, 32, 3), np.nan), np.zeros(count, int)
         batches = self._pack(np.arange(count), threads=1)
         rough = bool(np.all(tasks.rules.rough_start))
-        style = Style.hasty if schedule.style is Style.plain else schedule.style
+        style = Style.compact if schedule.style is Style.compact else Style.hasty
         whole, begun = Bundle.of(tasks), []
         for batch in batches:
             found = programs.begin.on_bundles(rough, whole.take(batch.lanes), style=style)

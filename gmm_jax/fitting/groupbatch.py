@@ -7,7 +7,6 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
-from gmm_jax import solvers
 from gmm_jax.core.families import Family, family_named
 from gmm_jax.core.model import Model
 from gmm_jax.core.params import Params
@@ -24,15 +23,15 @@ from gmm_jax.fitting.result import Fit, Trace
 from gmm_jax.fitting.runtime import cores, pick, spread
 from gmm_jax.fitting.schedule import Precision, Schedule, Work
 from gmm_jax.fitting.search import REAL_GAIN
-from gmm_jax.fitting.tasks import Budget, build_tasks, fewest_rows
+from gmm_jax.fitting.tasks import SHORT_MEMORY, Budget, build_tasks, fewest_rows
 
-CELLS_AT_ONCE = 2**18
+CELLS_AT_ONCE = 2**19
+# What any group costs, as a number of rows.
+ROWS_A_GROUP = 200
 # Starts for a group that its first ones left without a sound run.
 MORE_STARTS = 12
 # In widths. The two halves of a cluster lie under 3.5 apart.
 APART = 4
-# A small group has few parameters, and a longer history would cost more than its pass.
-SOLVER = solvers.QN2(memory=4)
 
 
 def fit_together(
@@ -98,7 +97,7 @@ def _pieces(rows: Stack, groups: Numbers, k: int, tries: int) -> list[Numbers]:
         return []
     groups, dims = groups[np.argsort(-rows.sizes[groups], kind="stable")], len(rows.table.columns)
     sizes = rows.sizes[groups]
-    cells = np.cumsum(sizes * (dims + k) + 2 * tries * k * dims * max(dims, k))
+    cells = np.cumsum((sizes + ROWS_A_GROUP) * (dims + k) + tries * k * dims * max(dims, k))
     most = CELLS_AT_ONCE * (1 if jax.default_backend() == "cpu" else 32)
     count = -(-cells[-1] // (most * cores())) * cores()
     cuts = np.diff((cells - 1) * count // cells[-1]) + np.diff(np.log2(sizes[0] / sizes) // 3)
@@ -117,7 +116,7 @@ def _tasks(
     tol, fewest = budget.tol * each, fewest_rows(family, dims) * each
     ends: Any = budget.max_passes * each, tol, scaling.floor, fewest, unit, tol > 0, rivals
     own = {"start": begins, "stop": begins + sizes, "shift": scaling.shift, "scale": scaling.scale}
-    return build_tasks(model, SOLVER, Rules(*ends), points, 0, own=own, stacked=True)
+    return build_tasks(model, SHORT_MEMORY, Rules(*ends), points, 0, own=own, stacked=True)
 
 
 def _fits(
@@ -142,7 +141,7 @@ def _fits(
             status=status,
             passes=int(outcome.passes[i]),
             family=family,
-            solver=SOLVER.name,
+            solver=SHORT_MEMORY.name,
             parameters=count,
             columns=table.columns,
             named=table.named,
@@ -151,7 +150,5 @@ def _fits(
             notes=(ENDINGS[status],) if status in ENDINGS else (),
             trace=Trace._make(outcome.trace[i, : lengths[i]].T.copy()),
         )
-        for i, (group, status) in enumerate(
-            zip(groups.tolist(), outcome.status.tolist(), strict=True)
-        )
+        for i, (group, status) in each
     }

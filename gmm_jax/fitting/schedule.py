@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from gmm_jax.core.estep import Plan
-from gmm_jax.core.planning import Shape
+from gmm_jax.core.planning import FEW_ROWS, Shape
 from gmm_jax.data.tiles import tile_rows
 from gmm_jax.fitting.compiling import Style, can_be_compact
 from gmm_jax.fitting.runtime import cores
@@ -99,7 +99,7 @@ class Schedule:
             (False, precision.last),
         ]
         tiny = step < TINY_STEP and runs <= 32 and rows * shape.components * shape.dims < 20_000
-        if tiny or work is Work.groups:
+        if tiny or (work in (Work.grid, Work.groups) and rows <= FEW_ROWS):
             # The fast kernels could not repay a second program, or would share no features.
             ladder = ladder[-1:]
         # Each call costs the host about as much as copying the state of this many numbers.
@@ -107,7 +107,15 @@ class Schedule:
         depth = min(power_of_two(runs / width / cores()), power_of_two(light), 16)
         if compact:
             depth = min(power_of_two(runs if tiny else runs / cores()), power_of_two(2 * light), 64)
-        style = Style.compact if compact else Style.hasty if tiny else Style.plain
+        style = (
+            Style.compact
+            if compact
+            else Style.hasty
+            if tiny
+            else Style.serial
+            if work is Work.grid
+            else Style.plain
+        )
         return cls(shape, rows, work, tuple(dict.fromkeys(ladder)), width, split, depth, style)
 
     @property

@@ -15,6 +15,10 @@ from gmm_jax.data import limits
 from gmm_jax.fitting import options
 from gmm_jax.fitting.monitor import Rules, Task
 from gmm_jax.fitting.runtime import widest
+from gmm_jax.solvers import QN2
+
+# On few rows, the default solver's history would cost more than its pass.
+SHORT_MEMORY = QN2(memory=4)
 
 
 @dataclass(frozen=True)
