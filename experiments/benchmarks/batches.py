@@ -56,7 +56,7 @@ def _groups(count: int, dims: int, k: int, options: Options) -> dict[str, Any]:
 
 
 def groups(options: Options) -> None:
-    cases = [(10, 2, 2)] if options.quick else [(1000, 2, 2), (1000, 6, 3)]
+    cases = [(10, 2, 2)] if options.quick else [(1000, 2, 2), (1000, 3, 3), (1000, 6, 3)]
     show(
         "One mixture for each group, against a scikit-learn loop",
         (_groups(*c, options) for c in cases),

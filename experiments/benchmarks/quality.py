@@ -146,4 +146,5 @@ def selection(options: Options) -> None:
         cases = [(name, gj.read_table(gj.dataset(name)).values) for name in ("faithful", "iris")]
         cases += [options.table("crabs", 200, 5, 4), options.table("ccpp", 9568, 5, 10)]
         cases += [("generated", clusters(10_000, 4, 5, apart=2)[0])]
+        cases += [(f"generated, D = {d}", clusters(250, d, 3, apart=1.5)[0]) for d in (13, 20)]
     show("Choosing among 14 families and K from 1 to 9", (_selection(*case) for case in cases))

@@ -113,7 +113,7 @@ def spherical(g: Gaussians, dtype: Any, lanes: int = 1) -> Kernel:
         within = lengths - ((first + moved) * centres + apart).sum(1, keepdims=True)
         return counts[:, 0], moved, apart + within / dims
 
-    is_round = (g.whitening == g.whitening[:, :1]).all()
+    is_round = (jnp.abs(g.whitening**2 / precisions - 1) < 32 * jnp.finfo(centres.dtype).eps).all()
     return Kernel(score, finish, lambda totals: jnp.where(is_round, 0, jnp.nan))
 
 

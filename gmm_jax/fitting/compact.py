@@ -1,6 +1,6 @@
 """Compile one run of a small CPU program as one native function.
 
-XLA's CPU runtime launches each operation by itself, which on a small mixture costs ten times the
+XLA's CPU runtime launches each operation by itself, which on a small mixture costs more than the
 arithmetic. XLA compiles its own tiniest loops whole, and marks them for it. A run gets that mark.
 """
 

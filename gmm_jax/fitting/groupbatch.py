@@ -38,7 +38,7 @@ def fit_together(
     rows: Stack, groups: Numbers, k: int, family: str, seeds: int | None, seed: int,
     budget: Budget, progress: Progress, fits: dict[int, Fit],
 ) -> None:  # fmt: skip
-    """Put each group's best sound fit so far in ``fits``, which so survive Ctrl-C."""
+    """Put each group's best sound fit so far in ``fits``, where it survives Ctrl-C."""
     row, dims = family_named(family), len(rows.table.columns)
     shape = Shape(k, dims, "full" if row.layout == "shared" and k == 1 else row.layout)
     exact, complete = Precision(rows.dtype, rows.dtype), not rows.source.gaps

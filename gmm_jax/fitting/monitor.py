@@ -167,13 +167,10 @@ def advance(
     status = jnp.where(failed, Status.non_finite, status)
     status = jnp.where((status > 0) & collapsed, Status.degenerate, status)
 
+    height = value if model.ridge is not None else jnp.maximum(value, run.objective)
     best, objective, log_likelihood = choose(
         better,
-        (
-            run.point,
-            value if model.ridge is not None else jnp.maximum(value, run.objective),
-            stats.log_likelihood,
-        ),
+        (run.point, height, stats.log_likelihood),
         (run.best, run.objective, run.log_likelihood),
     )
     bound = model.lower_bound(next_point, stats) if getattr(solver, "bounded", False) else run.bound

@@ -50,13 +50,19 @@ def _width(shape: Shape, rows: int, runs: int, work: Work) -> int:
     step = shape.seconds(rows)
     if jax.default_backend() != "cpu":
         return min(power_of_two(runs), power_of_two(0.02 / step), 1024)
+    if work is Work.groups:
+        return min(power_of_two(3e-5 / step), 64)
     if work is not Work.runs:
-        seconds, most = {Work.search: (4e-5, 4), Work.grid: (4e-4, 4), Work.groups: (3e-5, 64)}[
-            work
-        ]
-        return min(power_of_two(seconds / step), most)
+        return min(power_of_two((4e-5 if work is Work.search else 4e-4) / step), 4)
     useful = max(power_of_two(48 / shape.components), min(power_of_two(2e-4 / step), 128))
     return min(useful, power_of_two(runs / cores()), power_of_two(LONGEST_CALL / step / 4))
+
+
+def _pays_to_split(seconds: float, runs: int, work: Work) -> bool:
+    """Whether threads should share each pass, and not take a run each."""
+    if work is Work.search:
+        return cores() > 1 and seconds > 3 * SPLITTING
+    return work is Work.runs and runs < cores() and seconds > SPLITTING
 
 
 @dataclass(frozen=True)
@@ -85,37 +91,22 @@ class Schedule:
         width = 1 if compact else _width(shape, rows, runs, work)
         split = width * step > LONGEST_CALL
         # A lone component's sums do not depend on it, and one compiled loop makes them only once.
-        if cores() > 1 and not (plain and shape.components == 1):
-            worth = step * np.dtype(precision.first).itemsize / 8 / SPLITTING
-            split |= (
-                worth > 3
-                if work is Work.search
-                else work is Work.runs and runs < cores() and worth > 1
-            )
+        if not (plain and shape.components == 1):
+            split |= _pays_to_split(step * np.dtype(precision.first).itemsize / 8, runs, work)
 
-        ladder = [
-            (not compact, precision.first),
-            (not compact, precision.last),
-            (False, precision.last),
-        ]
+        ladder = [*((not compact, dtype) for dtype in precision), (False, precision.last)]
         tiny = step < TINY_STEP and runs <= 32 and rows * shape.components * shape.dims < 20_000
         if tiny or (work in (Work.grid, Work.groups) and rows <= FEW_ROWS):
             # The fast kernels could not repay a second program, or would share no features.
             ladder = ladder[-1:]
         # Each call costs the host about as much as copying the state of this many numbers.
         light = 2**11 // (width * shape.components * (shape.features + shape.dims))
-        depth = min(power_of_two(runs / width / cores()), power_of_two(light), 16)
         if compact:
+            style = Style.compact
             depth = min(power_of_two(runs if tiny else runs / cores()), power_of_two(2 * light), 64)
-        style = (
-            Style.compact
-            if compact
-            else Style.hasty
-            if tiny
-            else Style.serial
-            if work is Work.grid
-            else Style.plain
-        )
+        else:
+            style = Style.hasty if tiny else Style.serial if work is Work.grid else Style.plain
+            depth = min(power_of_two(runs / width / cores()), power_of_two(light), 16)
         return cls(shape, rows, work, tuple(dict.fromkeys(ladder)), width, split, depth, style)
 
     @property
