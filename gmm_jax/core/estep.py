@@ -114,7 +114,7 @@ class Plan(NamedTuple):
     def kernel(self, g: Gaussians, gaps: int = 0, summing: bool = False) -> Kernel:
         if gaps:
             return marginalising(g, gaps)
-        if self.spherical:
+        if self.spherical and len(g.centres) > 1:
             return spherical(g, self.dtype, self.lanes)
         if self.lifted:
             return lifted(g, self.dtype, self.lanes, summing)

@@ -26,6 +26,7 @@ ONE_THREAD: dict[str, Any] = {
     "xla_disable_hlo_passes": "tree_reduction_rewriter,cpu-parallel-task-assigner",
     "xla_cpu_multi_thread_eigen": False,
 }
+NO_LIBRARY = ONE_THREAD | {"xla_cpu_experimental_ynn_fusion_type": ""}
 
 
 class Style(Enum):
@@ -34,6 +35,8 @@ class Style(Enum):
     hasty = auto()
     # For a program that every core runs at once.
     serial = auto()
+    # Likewise, and without the kernel library, which shares out a large product regardless.
+    unaided = auto()
     # See `compact`.
     compact = auto()
 
@@ -43,8 +46,8 @@ STYLE_OPTIONS: dict[Style, dict[str, Any]] = {
     # An older code generator, where XLA still has it: a third less compiling, but slower loops.
     Style.hasty: {"xla_cpu_use_fusion_emitters": False},
     Style.serial: ONE_THREAD,
-    # One native function can call no library.
-    Style.compact: ONE_THREAD | {"xla_cpu_experimental_ynn_fusion_type": ""},
+    Style.unaided: NO_LIBRARY,
+    Style.compact: NO_LIBRARY,
 }
 
 

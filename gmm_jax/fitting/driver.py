@@ -188,8 +188,8 @@ class _Driver:
     def _split_steps(self, batches: list[Batch], count: int) -> None:
         legs = [
             Leg(
-                self.schedule.plan(batch.rung, len(batch.lanes)),
-                self.schedule.style,
+                plan := self.schedule.plan(batch.rung, len(batch.lanes)),
+                self.schedule.split_style(plan),
                 self.schedule.accuracy(batch.rung),
                 *(bundle.take(batch.lanes) for bundle in (self._tasks, self._runs)),
             )

@@ -25,7 +25,8 @@ class Leg:
     def __init__(
         self, plan: Plan, style: Style, accuracy: np.ndarray, tasks: Bundle, runs: Bundle
     ) -> None:
-        self.plan, self._compact, opened = plan, style is Style.compact, runs.open()
+        self.plan, self._style, opened = plan, style, runs.open()
+        self._compact = style is Style.compact
         size = 1 + sum(leaf[0].size for leaf in jax.tree.leaves(opened.point))
         self.sums = np.zeros((len(opened.status), size), opened.passes.dtype)
         self._tasks, self._accuracy = jax.device_put((self._held(tasks.open()), accuracy))
@@ -51,7 +52,7 @@ class Leg:
 
     def add_up(self, mesh: Any, rows: Rows) -> np.ndarray:
         arguments = self.plan, mesh, self._scorer, rows
-        return self._array(self._call(programs.partial_sums, Style.serial, *arguments)[0])
+        return self._array(self._call(programs.partial_sums, self._style, *arguments)[0])
 
     def step(self) -> bool:
         """Use up ``sums``. Returns whether any run goes on."""

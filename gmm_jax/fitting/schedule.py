@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from gmm_jax.core.estep import Plan
+from gmm_jax.core.lifted import lifts_squares
 from gmm_jax.core.planning import FEW_ROWS, Shape
 from gmm_jax.data.tiles import tile_rows
 from gmm_jax.fitting.compiling import Style, can_be_compact
@@ -127,6 +128,17 @@ class Schedule:
         if plan.lifted and width == 1 and self.shape.may_skip(self.rows):
             return plan._replace(skips=True, chunk=tile_rows(self.rows))
         return plan
+
+    def split_style(self, plan: Plan) -> Style:
+        """How a piece of a split pass is compiled. Float64 is slow without the library."""
+        if self.style is Style.compact:
+            return self.style
+        shape = self.shape
+        squares = shape.layout == "full" and lifts_squares(
+            plan.lanes * shape.components, shape.dims
+        )
+        large = plan.lifted and squares and shape.features > 512 and plan.dtype == "float32"
+        return Style.unaided if large else Style.serial
 
     def accuracy(self, rung: int) -> np.ndarray:
         plan = self.plan(rung, 1)
