@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from gmm_jax.core.estep import Plan
+from gmm_jax.core.families import Family
 from gmm_jax.core.lifted import lifts_squares
 from gmm_jax.core.linalg import SMALL
 from gmm_jax.core.params import Params
@@ -31,6 +32,11 @@ class Shape(NamedTuple):
         if params.scales.ndim == params.means.ndim:
             return cls(k, dims, "diagonal")
         return cls(k, dims, "shared" if params.scales.shape[-3] < k else "full")
+
+    @classmethod
+    def within(cls, family: Family, k: int, dims: int) -> "Shape":
+        layout = "full" if family.layout == "shared" and k == 1 else family.layout
+        return cls(k, dims, layout, bool(family.spherical))
 
     @property
     def features(self) -> int:

@@ -21,9 +21,14 @@ class Sample(NamedTuple):
     whole: bool
 
 
+def strata(size: int) -> Float[np.ndarray, " size"]:
+    """A number from each of ``size`` equal stretches of 0 to 1, the same every time."""
+    return (np.arange(size) + np.random.default_rng(0).random(size)) / size
+
+
 def spaced(weights: np.ndarray | int, size: int) -> np.ndarray:
     """``size`` ascending row numbers, one from each equal stretch of weight (or of a row count)."""
-    at = (np.arange(size) + np.random.default_rng(0).random(size)) / size
+    at = strata(size)
     if isinstance(weights, int):
         return (at * weights).astype(int)
     running = np.cumsum(weights)

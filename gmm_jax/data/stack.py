@@ -8,6 +8,7 @@ from jaxtyping import Float, Int
 
 from gmm_jax.data import limits
 from gmm_jax.data.checks import Dataset, check
+from gmm_jax.data.sampling import strata
 from gmm_jax.data.sources import Source
 from gmm_jax.data.tables import Table
 
@@ -42,13 +43,41 @@ class Stack:
         weights = None if self.weights is None else self.weights[span]
         return check(replace(self.table, values=self.table.values[span]), weights)
 
-    def padded(self, groups: Numbers) -> tuple[np.ndarray, np.ndarray]:
-        """The groups' rows and weights, made one length by repeating the last with weight 0."""
-        sizes = self.sizes[groups, None]
-        rows = np.arange(sizes.max())
-        at = self.begins[groups, None] + np.minimum(rows, sizes - 1)
+    def padded(self, groups: Numbers, most: int) -> tuple[np.ndarray, np.ndarray]:
+        """The groups' rows and weights, made one length by repeating the last with weight 0.
+
+        A group of more than ``most`` rows gives that many, drawn by weight.
+        """
+        sizes, begins = self.sizes[groups, None], self.begins[groups, None]
+        rows = np.arange(min(sizes.max(), most))
+        at = begins + np.minimum(rows, sizes - 1)
         weights = (rows < sizes) * (1.0 if self.weights is None else self.weights[at])
+        if (large := sizes[:, 0] > most).any():
+            if self.weights is None:
+                at[large] = begins[large] + strata(most) * sizes[large]
+            else:
+                drawn = np.searchsorted(self._shares, groups[large, None] + strata(most))
+                at[large] = np.clip(drawn, begins[large], (begins + sizes - 1)[large])
+            weights[large] = 1
         return self.table.values.take(at, 0).astype(float, copy=False), weights
+
+    @cached_property
+    def observed(self) -> Float[np.ndarray, "groups #dims"]:
+        """Each group's weight of filled cells in each column."""
+        if not self.source.gaps:
+            return self.totals[:, None]
+        filled = ~np.isnan(self.table.values.T) * (1 if self.weights is None else self.weights)
+        return np.stack([np.bincount(self._owners, a, len(self.sizes)) for a in filled], 1)
+
+    @cached_property
+    def _owners(self) -> Int[np.ndarray, " rows"]:
+        return np.arange(len(self.sizes)).repeat(self.sizes)
+
+    @cached_property
+    def _shares(self) -> Float[np.ndarray, " rows"]:
+        """Each row's group number, plus the share of that group's weight up to and with it."""
+        empty = np.cumsum(self.sizes == 0)
+        return np.cumsum(self.weights / self.totals[self._owners]) + empty[self._owners]
 
     @cached_property
     def source(self) -> Source:

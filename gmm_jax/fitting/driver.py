@@ -1,7 +1,7 @@
 """The one loop: run any solver over a batch of starts, on any source of rows."""
 
 import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -17,8 +17,9 @@ from gmm_jax.fitting.compiling import Style
 from gmm_jax.fitting.monitor import Run, Status, Task
 from gmm_jax.fitting.progress import Progress
 from gmm_jax.fitting.relay import Leg, relay
-from gmm_jax.fitting.runtime import cores, pick, precision, spread
+from gmm_jax.fitting.runtime import cores, pick, precision, spread, stack
 from gmm_jax.fitting.schedule import COMPILING, Schedule, power_of_two
+from gmm_jax.solvers.guard import Guarded
 
 STATUS_NAMES = np.array([status.name for status in Status])
 
@@ -98,15 +99,22 @@ class _Driver:
         self.depth = 1 if self.split else schedule.depth
         self.wasted, self.rungs = np.zeros(()), np.zeros(count, int)
         self.trace, self.lengths = np.full((count, 32, 3), np.nan), np.zeros(count, int)
-        batches = self._pack(np.arange(count), threads=1)
+        forgets = schedule.forgets and isinstance(solver, Guarded) and not self.split
         rough = bool(np.all(tasks.rules.rough_start))
-        style = Style.compact if schedule.style is Style.compact else Style.hasty
-        whole, begun = Bundle.of(tasks), []
-        for batch in batches:
-            found = programs.begin.on_bundles(rough, whole.take(batch.lanes), style=style)
-            begun.append(pick(found, slice(len(batch.members))))
-        self._tasks, self._runs = jax.tree.map(lambda *a: np.concatenate(a), *begun)
+        if forgets and (rough or not tasks.model.family.constrained):
+            self._tasks, self._runs = Bundle.of(tasks), Bundle.of(Run.at(tasks.model))
+        else:
+            self._tasks, self._runs = self._begin(Bundle.of(tasks), rough)
+        if forgets and (runs := self._runs.open()).state is not None:
+            self._runs = Bundle.of(replace(runs, state=None))
         self.runs: Run = self._runs.open()
+
+    def _begin(self, tasks: Bundle, rough: bool) -> tuple[Bundle, Bundle]:
+        style, begun = Style.compact if self.schedule.style is Style.compact else Style.hasty, []
+        for batch in self._pack(np.arange(len(self.rungs)), threads=1):
+            found = programs.begin.on_bundles(rough, tasks.take(batch.lanes), style=style)
+            begun.append(pick(found, slice(len(batch.members))))
+        return stack(begun)
 
     def finish(self, watch: Watch) -> Outcome:
         saved = watch.checkpoint and watch.checkpoint.stage(self._tasks.open())

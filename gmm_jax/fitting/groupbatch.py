@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
 from gmm_jax.core.families import Family, family_named
 from gmm_jax.core.model import Model
@@ -16,7 +16,7 @@ from gmm_jax.data.stack import Numbers, Stack
 from gmm_jax.fitting import options
 from gmm_jax.fitting.driver import Outcome, Watch, drive
 from gmm_jax.fitting.endings import ENDINGS, in_stable_order
-from gmm_jax.fitting.groupstarts import KINDS, make_runs
+from gmm_jax.fitting.groupstarts import KINDS, Starter
 from gmm_jax.fitting.monitor import Rules, Task
 from gmm_jax.fitting.progress import Progress
 from gmm_jax.fitting.result import Fit, Trace
@@ -25,13 +25,11 @@ from gmm_jax.fitting.schedule import Precision, Schedule, Work
 from gmm_jax.fitting.search import REAL_GAIN
 from gmm_jax.fitting.tasks import SHORT_MEMORY, Budget, build_tasks, fewest_rows
 
-CELLS_AT_ONCE = 2**19
+CELLS_AT_ONCE = 2**21
 # What any group costs, as a number of rows.
 ROWS_A_GROUP = 200
 # Starts for a group that its first ones left without a sound run.
 MORE_STARTS = 12
-# In widths. The two halves of a cluster lie under 3.5 apart.
-APART = 4
 
 
 def fit_together(
@@ -40,66 +38,59 @@ def fit_together(
 ) -> None:  # fmt: skip
     """Put each group's best sound fit so far in ``fits``, where it survives Ctrl-C."""
     row, dims = family_named(family), len(rows.table.columns)
-    shape = Shape(k, dims, "full" if row.layout == "shared" and k == 1 else row.layout)
     exact, complete = Precision(rows.dtype, rows.dtype), not rows.source.gaps
-    schedule = Schedule.choose(shape, 128, exact, 1024, Work.groups, complete)
-    reached, plain = np.full(len(rows.sizes), -np.inf), np.zeros(len(rows.sizes), bool)
-    first_means = np.full((len(rows.sizes), k, dims), np.nan)
+    schedule = Schedule.choose(Shape.within(row, k, dims), 128, exact, 1024, Work.groups, complete)
+    reached, count = np.full(len(rows.sizes), -np.inf), len(KINDS) if seeds is None else seeds
 
-    def solve(tries: range, piece: Numbers) -> None:
-        if not (begun := make_runs(rows, piece, row, seed, tries, first_means)):
-            return
-        owners, scaling, points = begun
-        tasks = _tasks(rows, owners, Scaling(*scaling), points, row, budget, reached[owners])
+    def solve(starter: Starter, places: Numbers, points: Params) -> tuple[Numbers, Params]:
+        """Returns the places that gained a better fit, and those fits."""
+        owners, scaling = starter.groups[places], starter.scaling(places)
+        tasks = _tasks(rows, owners, scaling, points, row, budget, reached[owners])
         progress.stage = f"{len(fits):,} of {len(rows.sizes):,} groups fitted"
         outcome = drive(rows.source, tasks, schedule, Watch(progress))
         best = outcome.ranking()
         best = best[np.unique(owners[best], return_index=True)[1]]
         best = best[outcome.sound[best] & (outcome.objective[best] > reached[owners[best]])]
-        interrupted = outcome.interrupted
-        owners, scaling, outcome = pick((owners, scaling, outcome), best)
-        reached[owners] = outcome.objective + REAL_GAIN
-        if tries == range(1):
-            plain[owners] = _plainly_apart(outcome.params, rows.sizes[owners])
-        fits.update(_fits(rows, owners, Scaling(*scaling), outcome, family))
-        if interrupted:
+        owners, won = owners[best], pick(outcome, best)
+        reached[owners] = won.objective + REAL_GAIN
+        fits.update(_fits(rows, owners, starter.scaling(places[best]), won, family))
+        if outcome.interrupted:
             raise KeyboardInterrupt
+        return places[best], won.params
 
-    def attempt(left: Numbers, tries: range) -> None:
-        spread(partial(solve, tries), _pieces(rows, left, k, len(tries)), cores())
-
-    if seeds is None or k == 1:
-        seeds = len(KINDS)
-        attempt(groups, range(1))
-        if k == 1:
+    def fit_piece(most: int, further: range, piece: Numbers) -> None:
+        starter = Starter(rows, piece, most, k, row, seed)
+        if not len(places := np.arange(len(starter.groups))):
             return
-        attempt(groups[~plain[groups]], range(1, seeds))
-    else:
-        attempt(groups, range(seeds))
-    attempt(groups[np.isinf(reached[groups])], range(seeds, seeds + MORE_STARTS))
+        fitted, params = solve(starter, places, first := starter.first())
+        if seeds is None and further:
+            places = np.delete(places, fitted[starter.trusted(fitted, params)])
+        if len(places) and further:
+            places, points = starter.further(places, first, further)
+            if len(places):
+                solve(starter, places, points)
+
+    def attempt(left: Numbers, most: int, further: range) -> None:
+        pieces = _pieces(rows, left, most, k, 1 + len(further))
+        spread(partial(fit_piece, most, further), pieces, cores())
+
+    if k == 1:
+        return attempt(groups, rows.sizes.max(), range(0))
+    attempt(groups, k * max(48, 8 * dims), range(1, count))
+    attempt(groups[np.isinf(reached[groups])], rows.sizes.max(), range(count, count + MORE_STARTS))
 
 
-def _plainly_apart(params: Params, rows: Numbers) -> Bool[np.ndarray, " groups"]:
-    """A poor optimum shows as two components that share a cluster, or one with very few rows."""
-    k, dims = params.means.shape[1:]
-    apart = (params.means[:, None] - params.means[:, :, None]).mT
-    diagonal = params.scales.ndim == 3
-    white = apart / params.scales[..., None] if diagonal else np.linalg.solve(params.scales, apart)
-    squares = np.einsum("gkdj,gkdj->gkj", white, white)
-    distinct = (squares + APART**2 * np.eye(k) >= APART**2).all((1, 2))
-    return distinct & (params.weights.min(1) * rows > 2 * dims + 2)
-
-
-def _pieces(rows: Stack, groups: Numbers, k: int, tries: int) -> list[Numbers]:
+def _pieces(rows: Stack, groups: Numbers, most: int, k: int, tries: int) -> list[Numbers]:
     """Groups of like size, which need little padding. While one thread makes a piece's starts in
     NumPy, another runs its own in XLA."""
     if not len(groups):
         return []
-    groups, dims = groups[np.argsort(-rows.sizes[groups], kind="stable")], len(rows.table.columns)
-    sizes = rows.sizes[groups]
+    sizes, dims = np.minimum(rows.sizes[groups], most), len(rows.table.columns)
+    order = np.argsort(-sizes, kind="stable")
+    groups, sizes = groups[order], sizes[order]
     cells = np.cumsum((sizes + ROWS_A_GROUP) * (dims + k) + tries * k * dims * max(dims, k))
-    most = CELLS_AT_ONCE * (1 if jax.default_backend() == "cpu" else 32)
-    count = -(-cells[-1] // (most * cores())) * cores()
+    room = CELLS_AT_ONCE * (1 if jax.default_backend() == "cpu" else 32)
+    count = -(-cells[-1] // (room * cores())) * cores() if 16 * cells[-1] > room else 1
     cuts = np.diff((cells - 1) * count // cells[-1]) + np.diff(np.log2(sizes[0] / sizes) // 3)
     return np.split(groups, np.flatnonzero(cuts) + 1)
 

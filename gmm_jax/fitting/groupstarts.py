@@ -1,4 +1,4 @@
-"""Units and starts for many small groups at once."""
+"""Units and starts for many small groups at once, and which of them deserve more starts."""
 
 from typing import Any
 
@@ -10,63 +10,96 @@ from gmm_jax.core.params import Params
 from gmm_jax.data.scaling import Scaling
 from gmm_jax.data.stack import Numbers, Stack
 from gmm_jax.data.survey import survey
-from gmm_jax.fitting import starts
+from gmm_jax.fitting import misfit, starts
 from gmm_jax.fitting.runtime import pick, stack
 
-Means = Float[np.ndarray, "groups components dims"]
-# Each run's group, the fields of its `Scaling`, and its start.
-Runs = tuple[Numbers, tuple[Any, ...], Params]
 KINDS = ("kmeans++", "rescaled", "sphered", "random-rows")
+# In widths. The two halves of a cluster lie under 3.5 apart.
+APART = 4
 # In widths. Two k-means starts whose means all lie this close are one start.
 SAME_PLACE = 0.5
+# A `misfit` that one Gaussian component in ten reaches by chance.
+SUSPECT = 1.3
 
 
-def make_runs(
-    rows: Stack, groups: Numbers, family: Family, seed: int, tries: range, first_means: Means
-) -> Runs | None:
-    """Leaves out repeated starts, and groups with a direction that has no variance.
+class Starter:
+    """Makes starts for ``groups``, from at most ``most`` rows of each.
 
-    Each group's very first start is noted in ``first_means``.
+    It leaves out the groups in which those rows have a direction with no variance. Its methods
+    take and return places among the rest.
     """
-    k = first_means.shape[1]
-    x, weights = rows.padded(groups)
-    with np.errstate(all="ignore"):
-        seen = survey(x, weights)
-        usable = (np.isfinite(seen.grain) & (seen.std > 1e-140) & (seen.std < 1e140)).all(-1)
-        seen.z[~usable] = 0
-        free = seen.unexplained(family.layout != "diagonal")
-        usable &= (free > 1e-6).all(-1)
-    if not usable.any():
-        return None
-    observed = (
-        (weights[:, None] @ ~np.isnan(x))[:, 0] if rows.source.gaps else rows.totals[groups, None]
-    )
-    if not usable.all():
-        seen, free, observed, weights, groups = pick(
-            (seen, free, observed, weights, groups), usable
-        )
-    s = Scaling.of(seen, family, observed, free)
 
-    made: list[Params] = []
-    fresh, earlier = np.ones((len(tries), len(groups)), bool), [first_means[groups]]
-    for i, run in enumerate(tries):
+    def __init__(
+        self, rows: Stack, groups: Numbers, most: int, k: int, family: Family, seed: int
+    ) -> None:
+        x, weights = rows.padded(groups, most)
+        with np.errstate(all="ignore"):
+            seen = survey(x, weights)
+            usable = (np.isfinite(seen.grain) & (seen.std > 1e-140) & (seen.std < 1e140)).all(-1)
+            seen.z[~usable] = 0
+            free = seen.unexplained(family.layout != "diagonal")
+            usable &= (free > 1e-6).all(-1)
+        if not usable.all():
+            seen, free, weights, groups = pick((seen, free, weights, groups), usable)
+        self.groups, self._weights, self._sizes = groups, weights, rows.sizes[groups]
+        self._scaling = Scaling.of(seen, family, rows.observed[groups], free)
+        self._k, self._layout, self._seed = k, family.layout, seed
+
+    def scaling(self, places: Numbers) -> Scaling:
+        s = self._scaling
+        return Scaling(*pick((s.shift, s.scale, s.guard, s.floor, s.z[:, :0], s.offset), places))
+
+    def _rows(self, places: Numbers | slice) -> tuple[np.ndarray, np.ndarray]:
+        # Columns stay contiguous.
+        return self._scaling.z.mT[places].mT, self._weights[places]
+
+    def _make(self, run: int, places: Numbers | slice, rows: Any, units: Any = None) -> Params:
         # All groups draw the same numbers, so that none depends on which others there are.
-        stream = starts.streams(seed, range(run, run + 1))
-        random: Any = lambda *shape, one=stream: one(*shape).repeat(len(groups), 0)  # noqa: E731
-        kind = KINDS[run % len(KINDS)]
-        start = starts.make(kind, s.z, weights, k, family.layout, s.floor, random, rounds=2)
-        made.append(start)
-        if not run:
-            first_means[groups] = start.means
-        elif kind != "random-rows":
-            fresh[i] = ~np.any([_same_place(start, means) for means in earlier], 0)
-        earlier.append(start.means)
-    if not len(which := np.nonzero(fresh)[1]):
-        return None
-    scaling = s.shift, s.scale, s.guard, s.floor, s.z[:, :0], s.offset
-    return groups[which], pick(scaling, which), pick(stack(made), fresh.ravel())
+        stream, floor = starts.streams(self._seed, range(run, run + 1)), self._scaling.floor[places]
+
+        def random(*shape: int) -> np.ndarray:
+            return stream(*shape).repeat(len(floor), 0)
+
+        kind, (z, weights) = KINDS[run % len(KINDS)], rows
+        return starts.make(kind, z, weights, self._k, self._layout, floor, random, None, 2, units)
+
+    def first(self) -> Params:
+        """A start for every group."""
+        return self._make(0, slice(None), self._rows(slice(None)))
+
+    def further(self, places: Numbers, first: Params, runs: range) -> tuple[Numbers, Params]:
+        """The places and starts of these runs, less those that repeat an earlier start."""
+        first, rows = pick(first, places), self._rows(places)
+        # By the spread within the first start's groups, columns of mere noise count for less.
+        squares = (first.scales**2).reshape(*first.scales.shape[:3], -1).sum(-1)
+        units = np.sqrt((first.weights[..., None] * squares).sum(1, keepdims=True))
+        made, fresh = [first], np.ones((len(runs), len(places)), bool)
+        for i, run in enumerate(runs):
+            start = self._make(run, places, rows, units)
+            if KINDS[run % len(KINDS)] != "random-rows":
+                gaps = _gaps(start, np.concatenate([other.means for other in made], 1))
+                near = gaps.reshape(len(places), self._k, len(made), -1).min(3) < SAME_PLACE
+                fresh[i] = ~near.all(1).any(1)
+            made.append(start)
+        return places[np.nonzero(fresh)[1]], pick(stack(made[1:]), fresh.ravel())
+
+    def trusted(self, places: Numbers, fits: Params) -> Bool[np.ndarray, " places"]:
+        """A poor optimum wastes a component: on very few rows, or on half of a cluster. In the
+        second case, some component must also make up for it, and does not look Gaussian."""
+        dims, fewest = fits.means.shape[2], fits.weights.min(1) * self._sizes[places]
+        apart = (_gaps(fits, fits.means) + APART * np.eye(self._k) >= APART).all((1, 2))
+        trusted = apart & (fewest > 2 * dims + 2)
+        # The test needs more rows than a component has moments.
+        close = np.flatnonzero(~apart & (fewest > 0.75 * (dims + 1) * (dims + 2)))
+        fits, (z, weights) = pick(fits, close), self._rows(places[close])
+        squares = misfit.lengths(white := misfit.whitened(fits, z.mT[:, None]))
+        members = misfit.responsibilities(fits, squares)[0] * weights[:, None]
+        trusted[close] = misfit.misfit(white, squares, members).max(1) < SUSPECT
+        return trusted
 
 
-def _same_place(start: Params, means: Means) -> Bool[np.ndarray, " groups"]:
-    gaps = (start.means[:, :, None] - means[:, None]) / start.widths[:, :, None]
-    return ((gaps**2).sum(-1).min(2) < SAME_PLACE**2).all(1)
+def _gaps(
+    params: Params, points: Float[np.ndarray, "groups points dims"]
+) -> Float[np.ndarray, "groups components points"]:
+    """How far each point lies from each component, in that component's widths."""
+    return np.sqrt(misfit.lengths(misfit.whitened(params, points.mT[:, None])))

@@ -86,11 +86,14 @@ class Run:
     status: Int[Any, ""]
 
     @classmethod
-    def at(cls, task: Task) -> "Run":
-        start, zero, none = task.model.start, jnp.zeros_like(task.model.rows), jnp.zeros((), int)
-        state = task.solver.init(task.model, start)
-        low, nan = zero - jnp.inf, zero + jnp.nan
-        return cls(state, start, start, low, nan, none > 0, zero, nan, none, zero, none, none)
+    def at(cls, model: Model) -> "Run":
+        """Without a solver's state. The model may be a stack on the host."""
+        zero, start = 0 * model.rows, model.start
+        low, nan, none = zero - jnp.inf, zero + jnp.nan, zero.astype(int)
+        return cls(None, start, start, low, nan, none > 0, zero, nan, none, zero, none, none)
+
+    def with_state(self, task: Task) -> "Run":
+        return replace(self, state=task.solver.init(task.model, self.point))
 
 
 def _thin(rules: Rules, params: Params, g: Gaussians) -> Bool[Array, " #components"]:
@@ -155,7 +158,8 @@ def advance(
     shrinking = coarse | (lift <= jnp.maximum(calm_lift, 1e-15))
     # Where no row is in doubt, one M step lands on the optimum itself.
     landed = (calm == 1) & (lift <= 1e-14) & (run.calm_lift > 1e-8) & ~coarse
-    converged = (calm >= jnp.where(coarse, 10, 3)) & shrinking | landed
+    needed = jnp.where(coarse, 10, jnp.where(lift <= calm_lift / 4, 2, 3))
+    converged = (calm >= needed) & shrinking | landed
 
     collapsed = jnp.where(better, collapsed, run.collapsed) | fell_in
     lost = jnp.where(finite, 0, run.lost + 1)

@@ -72,7 +72,7 @@ class Problem:
             among = "the data" if sample.whole else "a sample of the data"
             raise ValueError(f"{k} components need {k} distinct rows, but {among} has {distinct}")
         scaled = scaling.choose(data, sample, row, plain)
-        tiled = Shape(k, len(scaled.scale), row.layout).may_skip(len(data.values))
+        tiled = Shape.within(row, k, len(scaled.scale)).may_skip(len(data.values))
         ground = Ground(data, sample, scaled, choose_precision(data, dtype), tiled)
         return cls(ground, k, family, prior, fixed, ridge)
 
@@ -87,9 +87,8 @@ class Problem:
 
     @cached_property
     def shape(self) -> Shape:
-        k = self.slots or self.k
-        layout, spheres = self.family.layout, bool(self.family.spherical) and not self.general
-        return Shape(k, self.dims, "full" if layout == "shared" and k == 1 else layout, spheres)
+        shape = Shape.within(self.family, self.slots or self.k, self.dims)
+        return shape._replace(spherical=False) if self.general else shape
 
     @cached_property
     def parameters(self) -> int:
@@ -195,6 +194,7 @@ class Problem:
         floor = scaled.floor * (1 if self.fixed is None or not self.fixed.covariances.any() else 0)
         fewest = 0.0 if bounded else float(fewest_rows(family, self.dims))
         stops, rough = budget.stop_on_collapse and budget.tol > 0, rough and family.constrained
+        # The kernel for spheres cannot score a start of another shape.
         rough &= not self.shape.spherical
         ends = float(budget.max_passes), float(budget.tol)
         rules = Rules(*ends, floor, fewest, unit, stops, float(budget.rival), rough)

@@ -22,6 +22,7 @@ from gmm_jax.data.sources import Block
 from gmm_jax.fitting.compiling import program
 from gmm_jax.fitting.monitor import Run, Status, Task, advance
 from gmm_jax.fitting.runtime import pick
+from gmm_jax.solvers.guard import Guarded
 
 # The families without a closed form iterate.
 PROJECTIONS = 20
@@ -91,7 +92,7 @@ def begin(rough: bool, tasks: Task) -> tuple[Task, Run]:
         if model.family.constrained and not rough:
             start = lax.fori_loop(0, PROJECTIONS, lambda _, p: project(p, model.family), start)
         task = replace(task, model=replace(model, start=start))
-        return task, Run.at(task)
+        return task, Run.at(task.model).with_state(task)
 
     return _each(one)(tasks)
 
@@ -112,6 +113,7 @@ def steps(
     """Up to ``count`` ≤ ``most`` steps on rows that are at hand, which ``hands_on`` solvers see.
 
     The runs go in units of ``width``, one unit after another, so that each stops when it is done.
+    Runs that come without their solver's state are given a fresh one, and leave it behind.
     """
 
     def one(task: Task, run: Run) -> tuple[Run, Array]:
@@ -142,7 +144,11 @@ def steps(
             return i + 1, runs, trace.at[:, i].set(lines)
 
         trace = jnp.full((width, most, 3), jnp.nan, runs.passes.dtype)
-        return lax.while_loop(unfinished, all_step, (0, pair[1], trace))[1:]
+        if not (runs.state is None and isinstance(tasks.solver, Guarded)):
+            return lax.while_loop(unfinished, all_step, (0, pair[1], trace))[1:]
+        fresh = _each(Run.with_state)(pair[1], pair[0])
+        _, ended, trace = lax.while_loop(unfinished, all_step, (0, fresh, trace))
+        return replace(ended, state=None, point=tasks.solver.safe_point(ended.state)), trace
 
     lanes = len(runs.status)
     units = jax.tree.map(lambda a: a.reshape(lanes // width, width, *a.shape[1:]), (tasks, runs))

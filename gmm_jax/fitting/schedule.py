@@ -119,6 +119,12 @@ class Schedule:
         """The length of a call's trace, which is copied whether it is used or not."""
         return 256 if self.work is Work.runs else 64
 
+    @property
+    def forgets(self) -> bool:
+        """Whether a guarded solver starts afresh in each call. Most short runs end within one, and
+        copying their state in and out would cost more than their steps."""
+        return self.style is Style.compact and self.work is not Work.runs and self.rows <= FEW_ROWS
+
     def plan(self, rung: int, width: int) -> Plan:
         lifted, dtype = self.ladder[rung]
         if self.style is Style.compact:

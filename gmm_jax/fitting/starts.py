@@ -158,19 +158,23 @@ def _pursue(z: Points, w: Weights, k: int, random: Random, rounds: int) -> Label
     return np.array(tries)[np.argmax(between, 0), np.arange(len(z))]
 
 
+def _of_labels(
+    z: Points, w: Weights, labels: Labels, k: int, layout: str, floor: np.ndarray
+) -> Params:
+    return moments(z, _members(labels, w, k), layout, floor, hard=True)
+
+
 def around(z: Points, w: Weights, centres: Points, layout: str, floor: np.ndarray) -> Params:
     """The moments of the rows nearest each centre."""
-    members = _members(_nearest(_extended(z), centres), w, centres.shape[1])
-    return moments(z, members, layout, floor, hard=True)
+    return _of_labels(z, w, _nearest(_extended(z), centres), centres.shape[1], layout, floor)
 
 
 def make(
     kind: str, z: Points, w: Weights, k: int, layout: str, floor: np.ndarray, random: Random,
-    known: Points | None = None, rounds: int = 10,
+    known: Points | None = None, rounds: int = 10, units: np.ndarray | None = None,
 ) -> Params:  # fmt: skip
     """One of `KINDS`, or k-means in other units. "sphered" whitens, which finds long parallel
-    groups, and "pursuit" does that in many columns. "rescaled" measures each column by its spread
-    within the groups of a first k-means, so that columns of mere noise count for less."""
+    groups, and "pursuit" does that in many columns. "rescaled" divides the columns by ``units``."""
     if kind == "random-responsibilities":
         shares = random(k, z.shape[1])
         return moments(z, shares / shares.sum(1, keepdims=True) * w[:, None], layout, floor)
@@ -180,17 +184,13 @@ def make(
             1 if layout == "shared" else k, 1
         )
         return Params(np.zeros(centres.shape[:2]), centres, scales)
-    space = z
+
+    space = z / units if kind == "rescaled" else z
     if kind in ("sphered", "pursuit"):
         overall = moments(z, w[:, None], "shared", floor)
         space = (np.linalg.inv(overall.scales[:, 0]) @ (z - overall.means).mT).mT
     if kind == "pursuit":
-        members = _members(_pursue(space, w, k, random, rounds), w, k)
-        return moments(z, members, layout, floor, hard=True)
-    if kind == "rescaled":
-        rough = make("kmeans++", z, w, k, "diagonal", floor, random, rounds=1)
-        space = z / np.sqrt(rough.weights[:, None] @ rough.scales**2)
+        return _of_labels(z, w, _pursue(space, w, k, random, rounds), k, layout, floor)
     x = _extended(space)
     labels = _lloyd(x, w, _seed_centres(x, w, k, random, True, known), rounds)
-    z = x[:, :-2].mT if space is z else z
-    return moments(z, _members(labels, w, k), layout, floor, hard=True)
+    return _of_labels(x[:, :-2].mT if space is z else z, w, labels, k, layout, floor)

@@ -39,3 +39,7 @@ class Guarded:
 
     def incumbent(self, state: Any) -> Scalar:
         return state[0].value
+
+    def safe_point(self, state: Any) -> Params:
+        """Where to go on from if the state is dropped."""
+        return state[0].fallback
