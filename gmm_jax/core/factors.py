@@ -37,7 +37,8 @@ def diagonal(a: Factors) -> Vectors:
 
 
 def from_diagonal(values: Array, like: Factors) -> Factors:
-    if is_diagonal(like):
+    """``values`` in the layout of ``like``, which they may have already."""
+    if values.ndim == like.ndim:
         return values
     return values[..., None] * jnp.eye(like.shape[-1], dtype=like.dtype)
 
@@ -94,4 +95,6 @@ def log_det(a: Factors) -> Float[Array, " #components"]:
 
 def white_trace(whitening: Factors, scatter: Factors) -> Float[Array, " #components"]:
     """tr(Σ⁻¹ S), where Σ⁻¹ = Wᵀ W."""
+    if is_diagonal(scatter) and not is_diagonal(whitening):
+        return total(whitening**2 * scatter[:, None])
     return total(square(transpose(whitening)) * scatter)

@@ -73,9 +73,8 @@ def maximise(
 
     scatter, away = scatter_about(stats, means), means - penalty.mean
     present = penalty.covariances(scatter)
-    scatter += (
-        factors.outer(mean_rows * away, away, scatter) + each(present, scatter) * penalty.scatter
-    )
+    scatter += factors.outer(mean_rows * away, away, scatter)
+    scatter += each(present, scatter) * factors.from_diagonal(penalty.scatter, scatter)
     counts = pool(counts, scatter) + present * penalty.scatter_rows
     # Rounding can leave a flat scatter slightly indefinite. A few ulps make up for it.
     extra = 32 * jnp.finfo(scatter.dtype).eps * factors.diagonal(stats.second)

@@ -18,7 +18,8 @@ class Penalty:
     Σₖ [ weight_rows log πₖ − ½ mean_rows |μₖ − mean|²_Σₖ ]
         − ½ Σ over covariances [ scatter_rows log|Σ| + tr(Σ⁻¹ scatter) ]
 
-    A component with ``present`` 0 is padding: it has no weight and no penalty.
+    A component with ``present`` 0 is padding: it has no weight and no penalty. ``scatter`` may be
+    diagonal in any family.
     """
 
     present: Float[Any, " components"]
@@ -31,7 +32,7 @@ class Penalty:
     @classmethod
     def none(cls, params: Params) -> "Penalty":
         zero = jnp.zeros((), params.means.dtype)
-        present, scatter = jnp.ones_like(params.logits), jnp.zeros_like(params.scales[:1])
+        present, scatter = jnp.ones_like(params.logits), jnp.zeros_like(params.means[:1])
         return cls(present, scatter, zero, jnp.zeros_like(params.means[0]), zero, zero)
 
     def covariances(self, like: Factors) -> Float[Array, " #components"]:

@@ -102,7 +102,7 @@ def _tasks(
     each, (k, dims) = np.ones(len(owners)), points.means.shape[1:]
     begins, sizes, totals = rows.begins[owners], rows.sizes[owners], rows.totals[owners]
     unit = np.minimum(totals / sizes, 1)
-    penalty = options.guard(scaling, family.layout, np.ones(k), unit)
+    penalty = options.guard(scaling, np.ones(k), unit)
     model = Model(points, jax.tree.map(lambda a: np.full(len(each), a), family), penalty, totals)
     tol, fewest = budget.tol * each, fewest_rows(family, dims) * each
     ends: Any = budget.max_passes * each, tol, scaling.floor, fewest, unit, tol > 0, rivals

@@ -42,15 +42,10 @@ def number(name: str, value: Any, least: float = 0, strictly: bool = False) -> f
     return float(value)
 
 
-def _laid_out(variances: np.ndarray, layout: str) -> np.ndarray:
-    variances = variances[..., None, :]
-    return variances if layout == "diagonal" else variances[..., None] * np.eye(variances.shape[-1])
-
-
-def guard(scaling: Scaling, layout: str, present: np.ndarray, unit: Any) -> Penalty:
+def guard(scaling: Scaling, present: np.ndarray, unit: Any) -> Penalty:
     """The faint penalty of a plain fit. It keeps a collapsing covariance invertible."""
     zero: Any = np.zeros(scaling.guard.shape[:-1])
-    scatter: Any = _laid_out(scaling.guard * np.asarray(unit)[..., None], layout)
+    scatter: Any = (scaling.guard * np.asarray(unit)[..., None])[..., None, :]
     return Penalty(present + zero[..., None], scatter, zero, 0 * scaling.guard, zero, zero)
 
 
@@ -80,7 +75,7 @@ def conjugate(
         weighted = z * (weights / weights.sum() * rows / (rows - 1))[:, None]
         scatter = (weighted * z).sum(0) if diagonal else weighted.T @ z
         scatter = scatter / (1 if variational else k ** (2 / dims))
-        scatter = scatter[None] + _laid_out(scaling.guard, layout)
+        scatter = (scatter + (scaling.guard if diagonal else np.diag(scaling.guard)))[None]
     else:
         matrix = np.asarray(prior.covariance, float)
         matrix = matrix * np.eye(dims) if matrix.shape in [(), (dims,)] else matrix

@@ -180,7 +180,7 @@ class Problem:
         if on_sample and not ground.sample.whole:
             rows, unit = ground.sample.weights.sum(), 1.0
         if self.prior is None:
-            penalty = options.guard(scaled, family.layout, present, unit)
+            penalty = options.guard(scaled, present, unit)
         else:
             penalty = options.conjugate(self.prior, scaled, ground.sample.weights, family, present)
         ridge = None if self.ridge is None else self.ridge / scaled.scale**2
