@@ -24,6 +24,7 @@ class Stack:
     begins: Numbers
     sizes: Numbers
     totals: Float[np.ndarray, " groups"]
+    gaps: bool
     dtype: str
 
     @classmethod
@@ -32,11 +33,19 @@ class Stack:
         used = (codes >= 0) & (True if data.weights is None else data.weights > 0)
         if data.rows < len(codes):
             used &= ~np.isnan(data.values).all(1)
-        order = np.flatnonzero(used)[np.argsort(codes[used], kind="stable")]
-        weights = None if data.weights is None else data.weights[order]
-        sizes, totals = (np.bincount(codes[order], w, count) for w in (None, weights))
-        table = replace(data.table, values=data.values.take(order, 0), notes=(), extras={})
-        return cls(table, weights, np.cumsum(sizes) - sizes, sizes, totals.astype(float), dtype)
+        values, weights = data.values, data.weights
+        if not (used.all() and (codes[1:] >= codes[:-1]).all()):
+            # NumPy sorts narrow integers by radix.
+            keys = codes[used].astype(np.min_scalar_type(count))
+            order = np.flatnonzero(used)[np.argsort(keys, kind="stable")]
+            values, codes = values.take(order, 0), codes[order]
+            weights = None if weights is None else weights[order]
+        sizes = np.bincount(codes, minlength=count)
+        totals = sizes.astype(float) if weights is None else np.bincount(codes, weights, count)
+        table = replace(data.table, values=np.asarray(values), notes=(), extras={})
+        return cls(
+            table, weights, np.cumsum(sizes) - sizes, sizes, totals, bool(data.absent.any()), dtype
+        )
 
     def alone(self, group: int) -> Dataset:
         span = slice(self.begins[group], self.begins[group] + self.sizes[group])
@@ -64,7 +73,7 @@ class Stack:
     @cached_property
     def observed(self) -> Float[np.ndarray, "groups #dims"]:
         """Each group's weight of filled cells in each column."""
-        if not self.source.gaps:
+        if not self.gaps:
             return self.totals[:, None]
         filled = ~np.isnan(self.table.values.T) * (1 if self.weights is None else self.weights)
         return np.stack([np.bincount(self._owners, a, len(self.sizes)) for a in filled], 1)
@@ -85,5 +94,5 @@ class Stack:
         x, dims = self.table.values, len(self.table.columns)
         return Source(
             x, self.weights, None, kept=slice(None), shift=np.zeros(dims), scale=np.ones(dims),
-            dtype=x.dtype, gaps=bool(np.isnan(x).any()), shared=False,
+            dtype=x.dtype, gaps=self.gaps, shared=False,
         )  # fmt: skip

@@ -38,12 +38,14 @@ def fit_together(
 ) -> None:  # fmt: skip
     """Put each group's best sound fit so far in ``fits``, where it survives Ctrl-C."""
     row, dims = family_named(family), len(rows.table.columns)
-    exact, complete = Precision(rows.dtype, rows.dtype), not rows.source.gaps
+    exact, complete = Precision(rows.dtype, rows.dtype), not rows.gaps
     schedule = Schedule.choose(Shape.within(row, k, dims), 128, exact, 1024, Work.groups, complete)
     reached, count = np.full(len(rows.sizes), -np.inf), len(KINDS) if seeds is None else seeds
 
     def solve(starter: Starter, places: Numbers, points: Params) -> tuple[Numbers, Params]:
         """Returns the places that gained a better fit, and those fits."""
+        if not len(places):
+            return places, points
         owners, scaling = starter.groups[places], starter.scaling(places)
         tasks = _tasks(rows, owners, scaling, points, row, budget, reached[owners])
         progress.stage = f"{len(fits):,} of {len(rows.sizes):,} groups fitted"
@@ -58,41 +60,38 @@ def fit_together(
             raise KeyboardInterrupt
         return places[best], won.params
 
-    def fit_piece(most: int, further: range, piece: Numbers) -> None:
+    def fit_piece(most: int, piece: Numbers) -> None:
         starter = Starter(rows, piece, most, k, row, seed)
         if not len(places := np.arange(len(starter.groups))):
             return
         fitted, params = solve(starter, places, first := starter.first())
-        if seeds is None and further:
+        if k == 1:
+            return
+        if seeds is None:
             places = np.delete(places, fitted[starter.trusted(fitted, params)])
-        if len(places) and further:
-            places, points = starter.further(places, first, further)
-            if len(places):
-                solve(starter, places, points)
+        if len(places) and count > 1:
+            solve(starter, *starter.further(places, first, range(1, count)))
+        if len(places := np.flatnonzero(np.isinf(reached[starter.groups]))):
+            solve(starter, *starter.cored(places, first, MORE_STARTS))
 
-    def attempt(left: Numbers, most: int, further: range) -> None:
-        pieces = _pieces(rows, left, most, k, 1 + len(further))
-        spread(partial(fit_piece, most, further), pieces, cores())
-
-    if k == 1:
-        return attempt(groups, rows.sizes.max(), range(0))
-    attempt(groups, k * max(48, 8 * dims), range(1, count))
-    attempt(groups[np.isinf(reached[groups])], rows.sizes.max(), range(count, count + MORE_STARTS))
+    # A few rows may lack a direction that the whole group has.
+    for most in [k * max(48, 8 * dims)] * (k > 1) + [rows.sizes.max()]:
+        spread(partial(fit_piece, most), _pieces(rows, groups, most, k, count), cores())
+        groups = groups[np.isinf(reached[groups]) & (rows.sizes[groups] > most)]
 
 
 def _pieces(rows: Stack, groups: Numbers, most: int, k: int, tries: int) -> list[Numbers]:
-    """Groups of like size, which need little padding. While one thread makes a piece's starts in
-    NumPy, another runs its own in XLA."""
-    if not len(groups):
-        return []
-    sizes, dims = np.minimum(rows.sizes[groups], most), len(rows.table.columns)
-    order = np.argsort(-sizes, kind="stable")
-    groups, sizes = groups[order], sizes[order]
-    cells = np.cumsum((sizes + ROWS_A_GROUP) * (dims + k) + tries * k * dims * max(dims, k))
+    """Even shares for the threads, each within a factor of 8 in size to bound the padding."""
+    groups, dims = groups[np.argsort(-rows.sizes[groups], kind="stable")], len(rows.table.columns)
+    sizes, pieces = np.minimum(rows.sizes[groups], most), []
     room = CELLS_AT_ONCE * (1 if jax.default_backend() == "cpu" else 32)
-    count = -(-cells[-1] // (room * cores())) * cores() if 16 * cells[-1] > room else 1
-    cuts = np.diff((cells - 1) * count // cells[-1]) + np.diff(np.log2(sizes[0] / sizes) // 3)
-    return np.split(groups, np.flatnonzero(cuts) + 1)
+    for like in np.unique(classes := np.log2(sizes[:1] / sizes) // 3):
+        members = groups[classes == like]
+        each = (sizes[classes == like][0] + ROWS_A_GROUP) * (dims + k)
+        cells = len(members) * (each + tries * k * dims * max(dims, k))
+        count = -(-cells // (room * cores())) * cores() if 16 * cells > room else 1
+        pieces += [members[i::count] for i in range(min(count, len(members)))]
+    return pieces
 
 
 def _tasks(
@@ -113,33 +112,32 @@ def _tasks(
 def _fits(
     rows: Stack, groups: Numbers, scaling: Scaling, outcome: Outcome, family: str
 ) -> dict[int, Fit]:
-    params, table, totals = (
-        in_stable_order(scaling.restore(outcome.params)),
-        rows.table,
-        rows.totals,
-    )
-    count = options.parameter_count(
-        family_named(family), params.logits.shape[1], len(table.columns)
-    )
-    outcome.trace[..., 1:] += (scaling.offset / totals[groups])[:, None, None]
-    lengths = np.isfinite(outcome.trace[..., 0]).sum(1).tolist()
-    likelihoods = (outcome.log_likelihood + scaling.offset).tolist()
-    each = enumerate(zip(groups.tolist(), outcome.status.tolist(), strict=True))
+    params, table = in_stable_order(scaling.restore(outcome.params)), rows.table
+    count = options.parameter_count(family_named(family), *params.means.shape[1:])
+    taken, totals = np.isfinite(outcome.trace[..., 0]), rows.totals[groups]
+    lines, lengths = outcome.trace[taken].T.copy(), taken.sum(1)
+    lines[1:] += (scaling.offset / totals).repeat(lengths)
+    (passes, objectives, bounds), ends = lines, np.cumsum(lengths)
+    numbers = (
+        groups, outcome.log_likelihood + scaling.offset, outcome.status, outcome.passes.astype(int),
+        rows.sizes[groups], totals, ends - lengths, ends,
+    )  # fmt: skip
+    each = zip(*(a.tolist() for a in numbers), *jax.tree.leaves(params), strict=True)
     return {
         group: Fit(
-            params=Params(params.logits[i], params.means[i], params.scales[i], family),
-            log_likelihood=likelihoods[i],
+            params=Params(logits, means, scales, family),
+            log_likelihood=likelihood,
             status=status,
-            passes=int(outcome.passes[i]),
+            passes=spent,
             family=family,
             solver=SHORT_MEMORY.name,
             parameters=count,
             columns=table.columns,
             named=table.named,
-            rows=int(rows.sizes[group]),
-            weight=float(totals[group]),
+            rows=size,
+            weight=total,
             notes=(ENDINGS[status],) if status in ENDINGS else (),
-            trace=Trace._make(outcome.trace[i, : lengths[i]].T.copy()),
+            trace=Trace(passes[a:b], objectives[a:b], bounds[a:b]),
         )
-        for i, (group, status) in each
+        for group, likelihood, status, spent, size, total, a, b, logits, means, scales in each
     }

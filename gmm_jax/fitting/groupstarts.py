@@ -83,6 +83,21 @@ class Starter:
             made.append(start)
         return places[np.nonzero(fresh)[1]], pick(stack(made[1:]), fresh.ravel())
 
+    def cored(self, places: Numbers, first: Params, count: int) -> tuple[Numbers, Params]:
+        """``count`` starts each, with the lightest component moved to a narrow core at some row.
+        They may stay sound where all usual starts slide on to a few outliers."""
+        (z, weights), each = self._rows(places), np.arange(len(places) * count)
+        uniform = starts.streams(self._seed, range(1))(count).repeat(len(places), 0)
+        centres = starts.draw(z.mT, weights, uniform).reshape(len(each), -1)
+        points = pick(first, places := places.repeat(count))
+        host = _gaps(points, centres[:, None])[..., 0].argmin(1)
+        moved = each, points.logits.argmin(1)
+        points.logits[moved], points.means[moved] = points.logits[each, host] - 2, centres
+        if points.scales.shape[1] > 1:
+            narrowing = np.resize(np.geomspace(2, 10, count), len(each))
+            points.scales[moved] = (points.scales[each, host].T / narrowing).T
+        return places, points
+
     def trusted(self, places: Numbers, fits: Params) -> Bool[np.ndarray, " places"]:
         """A poor optimum wastes a component: on very few rows, or on half of a cluster. In the
         second case, some component must also make up for it, and does not look Gaussian."""

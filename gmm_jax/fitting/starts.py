@@ -40,11 +40,13 @@ def _distances(x: Extended, centres: Points) -> Float[np.ndarray, "sets centres 
     return np.concatenate([-2 * centres, lengths, np.ones_like(lengths)], -1) @ x
 
 
-def _draw(x: Extended, mass: Weights, uniform: Float[np.ndarray, "sets draws"]) -> Points:
+def draw(
+    x: Float[np.ndarray, "sets dims rows"], mass: Weights, uniform: Float[np.ndarray, "sets draws"]
+) -> Points:
     """Rows drawn in proportion to ``mass``."""
     running = np.cumsum(mass, -1)
     at = (running[:, None] > (uniform * running[:, -1:])[..., None]).argmax(-1)
-    return x[np.arange(len(x))[:, None], :-2, at]
+    return x[np.arange(len(x))[:, None], :, at]
 
 
 def _nearest(x: Extended, centres: Points) -> Labels:
@@ -67,10 +69,10 @@ def _seed_centres(
     closest = _distances(x, centres[:, given]).min(1) if given.any() else None
     for j in np.flatnonzero(~given):
         if closest is None:
-            tried = _draw(x, w, uniform[:, j, :1])
+            tried = draw(x[:, :-2], w, uniform[:, j, :1])
         else:
             odds = np.maximum(closest, 0) if greedy else closest > 1e-14 * x[:, -1]
-            tried = _draw(x, w * odds, uniform[:, j])
+            tried = draw(x[:, :-2], w * odds, uniform[:, j])
         after = _distances(x, tried)
         after = after if closest is None else np.minimum(after, closest[:, None], out=after)
         best = (after @ w[..., None])[..., 0].argmin(-1)
