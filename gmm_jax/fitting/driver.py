@@ -1,7 +1,7 @@
 """The one loop: run any solver over a batch of starts, on any source of rows."""
 
 import threading
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +17,7 @@ from gmm_jax.fitting.compiling import Style
 from gmm_jax.fitting.monitor import Run, Status, Task
 from gmm_jax.fitting.progress import Progress
 from gmm_jax.fitting.relay import Leg, relay
-from gmm_jax.fitting.runtime import cores, pick, precision, spread, stack
+from gmm_jax.fitting.runtime import cores, pick, precision, spread
 from gmm_jax.fitting.schedule import COMPILING, Schedule, power_of_two
 from gmm_jax.solvers.guard import Guarded
 
@@ -101,20 +101,20 @@ class _Driver:
         self.trace, self.lengths = np.full((count, 32, 3), np.nan), np.zeros(count, int)
         forgets = schedule.forgets and isinstance(solver, Guarded) and not self.split
         rough = bool(np.all(tasks.rules.rough_start))
-        if forgets and (rough or not tasks.model.family.constrained):
-            self._tasks, self._runs = Bundle.of(tasks), Bundle.of(Run.at(tasks.model))
-        else:
-            self._tasks, self._runs = self._begin(Bundle.of(tasks), rough)
-        if forgets and (runs := self._runs.open()).state is not None:
-            self._runs = Bundle.of(replace(runs, state=None))
+        self._tasks = Bundle.of(tasks)
+        if not forgets or (tasks.model.family.constrained and not rough):
+            self._tasks, self._runs = self._begin(rough)
+            tasks = self._tasks.open()
+        if forgets:
+            self._runs = Bundle.of(Run.at(tasks.model))
         self.runs: Run = self._runs.open()
 
-    def _begin(self, tasks: Bundle, rough: bool) -> tuple[Bundle, Bundle]:
+    def _begin(self, rough: bool) -> tuple[Bundle, Bundle]:
         style, begun = Style.compact if self.schedule.style is Style.compact else Style.hasty, []
         for batch in self._pack(np.arange(len(self.rungs)), threads=1):
-            found = programs.begin.on_bundles(rough, tasks.take(batch.lanes), style=style)
+            found = programs.begin.on_bundles(rough, self._tasks.take(batch.lanes), style=style)
             begun.append(pick(found, slice(len(batch.members))))
-        return stack(begun)
+        return jax.tree.map(lambda *a: np.concatenate(a), *begun)
 
     def finish(self, watch: Watch) -> Outcome:
         saved = watch.checkpoint and watch.checkpoint.stage(self._tasks.open())

@@ -1,6 +1,5 @@
 """See a run through to an honest end: idle components put to use, and full precision."""
 
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +16,8 @@ from gmm_jax.fitting.schedule import Schedule, Work
 from gmm_jax.fitting.search import explore, run_searches
 from gmm_jax.fitting.tasks import Budget
 
+SEARCHES = 3
+
 
 def search_and_finish(
     problem: Problem, solver: Any, name: str, budget: Budget, seed: int, watch: Watch
@@ -27,19 +28,26 @@ def search_and_finish(
         solver if name in ("em", "qn2", "squarem", "anderson") else solvers.resolve(solvers.DEFAULT)
     )
     schedule = problem.schedule(8, Work.search)
-    watch.progress.stage = "searching"
-    (best,), interrupted = run_searches(
-        [(problem, explore(problem, seed))], scout, seed, schedule, watch
-    )
-    assert best is not None
-    watch.progress.stage = "converging"
     last = schedule if problem.ground.sample.whole else problem.schedule(1)
-    if not interrupted:
-        with suppress(KeyboardInterrupt):
-            outcome, _ = finish(problem, solver, best.params, budget, seed, watch, last)
-            return to_fit(problem, outcome, 0, name)
-    outcome = problem.solve(scout, best.params, Budget(0), schedule=last)
-    return to_fit(problem, outcome.cut_short(), 0, name)
+    outcome: Any = None
+    # A run that is sound when its trial ends may still collapse. The search then goes on from it.
+    for attempt in range(SEARCHES):
+        watch.progress.stage = "searching"
+        search = explore(problem, seed + attempt, outcome)
+        (best,), interrupted = run_searches([(problem, search)], scout, seed, schedule, watch)
+        if best is None:
+            break
+        watch.progress.stage = "converging"
+        try:
+            if not interrupted:
+                outcome, _ = finish(problem, solver, best.params, budget, seed, watch, last)
+        except KeyboardInterrupt:
+            interrupted = True
+        if interrupted:
+            outcome = problem.solve(scout, best.params, Budget(0), schedule=last).cut_short()
+        if not (best.sound[0] and outcome.status[0] == "degenerate"):
+            break
+    return to_fit(problem, outcome, 0, name)
 
 
 def finish(

@@ -30,6 +30,8 @@ CELLS_AT_ONCE = 2**21
 ROWS_A_GROUP = 200
 # Starts for a group that its first ones left without a sound run.
 MORE_STARTS = 12
+# A slow run that wins in the end seldom wins more than noise on so few rows.
+PATIENCE = 10
 
 
 def fit_together(
@@ -106,7 +108,9 @@ def _tasks(
     tol, fewest = budget.tol * each, fewest_rows(family, dims) * each
     ends: Any = budget.max_passes * each, tol, scaling.floor, fewest, unit, tol > 0, rivals
     own = {"start": begins, "stop": begins + sizes, "shift": scaling.shift, "scale": scaling.scale}
-    return build_tasks(model, SHORT_MEMORY, Rules(*ends), points, 0, own=own, stacked=True)
+    return build_tasks(
+        model, SHORT_MEMORY, Rules(*ends, PATIENCE * each), points, 0, own=own, stacked=True
+    )
 
 
 def _fits(

@@ -10,7 +10,8 @@ from gmm_jax.core.params import Params
 from gmm_jax.data.scaling import Scaling
 from gmm_jax.data.stack import Numbers, Stack
 from gmm_jax.data.survey import survey
-from gmm_jax.fitting import misfit, starts
+from gmm_jax.fitting import starts
+from gmm_jax.fitting.misfit import lengths, misfit, moments, whitened
 from gmm_jax.fitting.runtime import pick, stack
 
 KINDS = ("kmeans++", "rescaled", "sphered", "random-rows")
@@ -104,12 +105,8 @@ class Starter:
         dims, fewest = fits.means.shape[2], fits.weights.min(1) * self._sizes[places]
         apart = (_gaps(fits, fits.means) + APART * np.eye(self._k) >= APART).all((1, 2))
         trusted = apart & (fewest > 2 * dims + 2)
-        # The test needs more rows than a component has moments.
-        close = np.flatnonzero(~apart & (fewest > 0.75 * (dims + 1) * (dims + 2)))
-        fits, (z, weights) = pick(fits, close), self._rows(places[close])
-        squares = misfit.lengths(white := misfit.whitened(fits, z.mT[:, None]))
-        members = misfit.responsibilities(fits, squares)[0] * weights[:, None]
-        trusted[close] = misfit.misfit(white, squares, members).max(1) < SUSPECT
+        close = np.flatnonzero(~apart & (fewest > 1.5 * moments(dims)))
+        trusted[close] = misfit(pick(fits, close), *self._rows(places[close])).max(1) < SUSPECT
         return trusted
 
 
@@ -117,4 +114,4 @@ def _gaps(
     params: Params, points: Float[np.ndarray, "groups points dims"]
 ) -> Float[np.ndarray, "groups components points"]:
     """How far each point lies from each component, in that component's widths."""
-    return np.sqrt(misfit.lengths(misfit.whitened(params, points.mT[:, None])))
+    return np.sqrt(lengths(whitened(params, points.mT[:, None])))

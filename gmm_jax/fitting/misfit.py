@@ -1,4 +1,4 @@
-"""Judge on the host whether a mixture's components look Gaussian. Leading axes are data sets."""
+"""Score rows on the host, and judge whether components look Gaussian. Leading axes are data sets."""
 
 import numpy as np
 from jaxtyping import Float
@@ -11,8 +11,13 @@ ByRow = Float[np.ndarray, "*sets components rows"]
 
 def whitened(params: Params, x: Float[np.ndarray, "*sets #components dims rows"]) -> White:
     """Rows as each component sees them."""
-    scales, d = np.asarray(params.scales), x - params.means[..., None]
-    return d / scales[..., None] if scales.ndim < d.ndim else np.linalg.inv(scales) @ d
+    scales, means = np.asarray(params.scales), params.means[..., None]
+    if scales.ndim < means.ndim:
+        return (x - means) / scales[..., None]
+    whitening = np.broadcast_to(np.linalg.inv(scales), (*means.shape[:-1], means.shape[-2]))
+    white = whitening @ x
+    white -= whitening @ means
+    return white
 
 
 def lengths(white: White) -> ByRow:
@@ -30,12 +35,23 @@ def responsibilities(
     return gamma / total, scores, top + np.log(total)
 
 
-def misfit(white: White, squares: ByRow, members: ByRow) -> Float[np.ndarray, "*sets components"]:
+def moments(dims: int) -> int:
+    """How many numbers `misfit` tests in each component."""
+    return (dims + 1) * (dims + 2) // 2
+
+
+def misfit(
+    params: Params,
+    z: Float[np.ndarray, "*sets rows dims"],
+    weights: Float[np.ndarray, "*sets rows"],
+) -> Float[np.ndarray, "*sets components"]:
     """About standard normal for a Gaussian component, and large for one that is two, or askew.
 
     It is a χ² test of the first two moments within a Gaussian window, given those of the whole.
     A hole or a peak shows there on few rows, where skew and kurtosis would be lost in noise.
     """
+    squares = lengths(white := whitened(params, np.ascontiguousarray(z.mT)[..., None, :, :]))
+    members = responsibilities(params, squares)[0] * weights[..., None, :]
     dims = white.shape[-2]
     rate = dims**-0.5
     window, once, twice = np.exp(-rate / 2 * squares), 1 / (1 + rate), 1 / (1 + 2 * rate)
@@ -48,6 +64,6 @@ def misfit(white: White, squares: ByRow, members: ByRow) -> Float[np.ndarray, "*
     second = (white * (members * (window - slopes[2]))[..., None, :]) @ white.mT
     uneven = (second**2).sum((-2, -1)) - np.trace(second, 0, -2, -1) ** 2 / dims
     total = np.stack([mass**2, (first**2).sum((-2, -1)), uneven / 2], -1) @ (1 / variances)
-    freedom, rows = dims * (dims + 3) / 2, (members**2).sum(-1) + 1e-300
+    freedom, rows = moments(dims) - 1, (members**2).sum(-1) + 1e-300
     # Wilson and Hilferty's cube root.
     return (np.cbrt(total / rows / freedom) - 1 + 2 / (9 * freedom)) * np.sqrt(4.5 * freedom)

@@ -19,8 +19,6 @@ from gmm_jax.core.pytree import choose, pytree, static
 # means that a thousand more would gain less than `tol`.
 HORIZON = 2000
 LOST_PASSES = 12
-# A run has no prospect if this many more steps like its last would leave it behind.
-PROSPECT = 30
 
 
 class Status(IntEnum):
@@ -39,7 +37,7 @@ class Rules:
     """When a run ends. A component has collapsed if its variance in a column, given the others,
     is under ``floor``, or if it weighs less than ``fewest`` rows of weight ``unit``.
 
-    A run gives up once it has no prospect of passing the objective ``rival``.
+    A run gives up if ``patience`` more steps like its last would not pass the objective ``rival``.
     A ``rough_start`` is left to the first M step to bring into the family, and cannot be the best.
     """
 
@@ -50,6 +48,7 @@ class Rules:
     unit: Float[Any, ""]
     stop_on_collapse: Bool[Any, ""]
     rival: Float[Any, ""]
+    patience: Float[Any, ""]
     rough_start: Bool[Any, ""] | None = None
 
 
@@ -163,7 +162,7 @@ def advance(
 
     collapsed = jnp.where(better, collapsed, run.collapsed) | fell_in
     lost = jnp.where(finite, 0, run.lost + 1)
-    prospect = value + PROSPECT * jnp.maximum(2 * lift, value - run.objective)
+    prospect = value + rules.patience * jnp.maximum(2 * lift, value - run.objective)
     beaten = better & (prospect < rules.rival) & (run.passes >= 4)
     status = jnp.where(beaten | (run.passes >= rules.max_passes), Status.budget, Status.running)
     status = jnp.where(converged | fell_in, Status.converged, status)

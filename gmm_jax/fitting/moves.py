@@ -1,13 +1,16 @@
 """Moves out of a local optimum: remove a component that is little missed, and split another."""
 
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
+import jax
 import numpy as np
 
 from gmm_jax.core.params import Params
+from gmm_jax.data import blocks
+from gmm_jax.fitting.misfit import lengths, responsibilities, whitened
 from gmm_jax.fitting.removals import Removals
-from gmm_jax.fitting.splits import CHANCE_GAIN, find_splits
+from gmm_jax.fitting.splits import CHANCE_GAIN, Splits, find_splits
 
 ROWS_A_COMPONENT = 128
 # Neighbourhoods to try for a planted component, and the most columns in which they are local.
@@ -22,43 +25,29 @@ class Moves:
     def __init__(
         self, params: Params, z: np.ndarray, weights: np.ndarray, rng: np.random.Generator
     ) -> None:
-        self.params, self.rng = params, rng
-        k, self.diagonal = len(params.means), params.scales.ndim == 2
-        scales = np.asarray(params.scales)
-        self._whitening = 1 / scales if self.diagonal else np.linalg.inv(scales)
-        log_det = np.log(params.widths).sum(-1)
-        scores = np.empty((k, len(z)))
-        for first in range(0, k, step := max(2**20 // z.size, 1)):
-            some = slice(first, first + step)
-            white = self._whiten(z.T[None], some)
-            scores[some] = np.einsum("kdn,kdn->kn", white, white)
-        scores = (params.log_weights - log_det)[:, None] - scores / 2
+        self.params, self.rng, self.diagonal = params, rng, params.scales.ndim == 2
+        self._rows, columns = (z, weights / weights.sum()), np.ascontiguousarray(z.T)
 
-        self._rows = z, weights / weights.sum()
+        def squares(some: slice) -> np.ndarray:
+            part = jax.tree.map(lambda a: a[some] if len(a) > 1 else a, params)
+            return lengths(whitened(part, columns[None]))
 
-        share, top = self._rows[1], scores.max(0)
-        gamma = np.exp(np.maximum(scores - top, -200))
-        total = gamma.sum(0)
-        gamma /= total
-        self._log_density = top + np.log(total)
-        self._removals = partial(Removals.of, params, scores, gamma, share)
+        spans = blocks.spans(range(len(params.means)), max(2**20 // z.size, 1))
+        found = responsibilities(params, np.concatenate([*map(squares, spans)]))
+        self._gamma, self._scores, self._log_density = found
 
-        running = np.cumsum(gamma * share, 1)
+    @cached_property
+    def splits(self) -> Splits:
+        (z, share), params = self._rows, self.params
+        running = np.cumsum(self._gamma * share, 1)
         count = max(ROWS_A_COMPONENT, min(16 * z.shape[1], 2048))
-        grid = (np.arange(count) + rng.random()) / count
+        grid = (np.arange(count) + self.rng.random()) / count
         drawn = np.stack([np.searchsorted(row, grid * row[-1]) for row in running])
-        self.splits = find_splits(
-            params, self._whiten(z[drawn].mT, slice(None)), params.weights * len(z), rng
-        )
-
-    def _whiten(self, x: np.ndarray, some: slice) -> np.ndarray:
-        d = x - self.params.means[some, :, None]
-        whitening = self._whitening[some] if len(self._whitening) > 1 else self._whitening
-        return whitening[..., None] * d if self.diagonal else whitening @ d
+        return find_splits(params, whitened(params, z[drawn].mT), params.weights * len(z), self.rng)
 
     @cached_property
     def removals(self) -> Removals:
-        return self._removals()
+        return Removals.of(self.params, self._scores, self._gamma, self._rows[1])
 
     def halves(self, component: int, way: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Log-weights, means and factors. Way −1 keeps the component and adds a narrow core."""

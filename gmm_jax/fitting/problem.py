@@ -197,7 +197,9 @@ class Problem:
         # The kernel for spheres cannot score a start of another shape.
         rough &= not self.shape.spherical
         ends = float(budget.max_passes), float(budget.tol)
-        rules = Rules(*ends, floor, fewest, unit, stops, float(budget.rival), rough)
+        rules = Rules(
+            *ends, floor, fewest, unit, stops, float(budget.rival), budget.patience, rough
+        )
         points = padded(points, self.shape)
         return build_tasks(model, solver, rules, points, seed, first)
 

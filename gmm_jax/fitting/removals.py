@@ -7,8 +7,8 @@ from jaxtyping import Float, Int
 
 from gmm_jax.core.params import Params
 from gmm_jax.data.scaling import triangular
+from gmm_jax.fitting.misfit import ByRow
 
-ByRow = Float[np.ndarray, "components rows"]
 Shares = Float[np.ndarray, " rows"]
 
 

@@ -6,12 +6,15 @@ searches of many models can share each batch of runs.
 
 from collections.abc import Generator, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from gmm_jax.core.params import Params
+from gmm_jax.data.sampling import thinned
 from gmm_jax.fitting.driver import Outcome, Watch, drive
+from gmm_jax.fitting.misfit import misfit, moments
 from gmm_jax.fitting.problem import Problem
 from gmm_jax.fitting.runtime import pick, stack
 from gmm_jax.fitting.schedule import Schedule
@@ -23,6 +26,8 @@ REAL_GAIN = 2e-4
 # A smaller one is kept, but is no reason to search afresh. Spare components offer many such.
 TELLING_GAIN = 1e-3
 MOST_ROUNDS = 40
+# A `misfit` that one Gaussian component in 700 reaches by chance.
+MISFIT = 3
 # Starts that settle soon, and those that find what k-means cannot but take longer.
 QUICK, BOLD = ("kmeans++", "kmeans++"), ("sphered", "random-rows")
 
@@ -56,6 +61,15 @@ def against(best: Outcome, budget: Budget) -> Budget:
     return replace(budget, rival=best.objective[0] - REAL_GAIN) if best.sound[0] else budget
 
 
+def looks_right(problem: Problem, point: Params) -> bool:
+    """Whether every component is Gaussian, as far as enough rows can tell."""
+    ground, enough = problem.ground, 20 * problem.k * moments(problem.dims)
+    if len(ground.sample.x) < enough:
+        return False
+    rows = thinned(ground.scaling.z, ground.sample.weights, max(2 * enough, 2**13), far=False)
+    return bool(misfit(point, *rows).max() < MISFIT)
+
+
 def explore(problem: Problem, seed: int, best: Outcome | None = None) -> Search:
     """The default search, from fresh starts or from the one run ``best``."""
     ground, rng, level = problem.ground, np.random.default_rng(seed), effort(problem)
@@ -71,14 +85,27 @@ def explore(problem: Problem, seed: int, best: Outcome | None = None) -> Search:
     if problem.k == 1 or ground.sample.labels is not None:
         return
 
+    rows = max(ground.sample.weights.sum(), len(ground.sample.weights))
+    each = problem.parameters / problem.k
+    # In nats: what a component gains by fitting noise, at the best of K places.
+    chance = 1.5 * each + 2 * np.log(problem.k)
     moves, tried, failures, count = None, 0, 0, 3 if level == 1 else 7
+    gain = np.inf
     for round_ in range(MOST_ROUNDS + problem.k):
         if not np.isfinite(best.objective[0]):
             return
         point = pick(best.params, 0)
-        moves = moves or problem.moves(point, rng)
-        if unanimous and best.sound[0] and best.status[0] == "converged" and moves.hopeless:
-            return
+        if moves is None:
+            moves, right = problem.moves(point, rng), cache(partial(looks_right, problem, point))
+        least = rows * moves.removals.loss.min()
+        if best.sound[0]:
+            if unanimous and best.status[0] == "converged" and moves.hopeless:
+                return
+            # Where the mixture is right, a move could only fit noise. A component that does no
+            # more than that gets one round to find a small cluster.
+            looked = gain <= TELLING_GAIN and rows >= 1000 * problem.k
+            if level < 4 and (least > chance or looked) and right():
+                return
         doomed = None if best.sound[0] else suspects(problem, point)
         trials = [best.params, *moves.propose(count, tried, doomed)]
         if not best.sound[0]:
@@ -86,13 +113,13 @@ def explore(problem: Problem, seed: int, best: Outcome | None = None) -> Search:
         elif staged and not round_:
             trials.append(fresh_starts(problem, seed, level * BOLD, first=50))
         outcome = yield stack(trials), against(best, trial)
+
         winner = outcome.ranking()[0]
         sound, unmoved = outcome.sound, outcome.objective[0]
         gain = (outcome.objective[winner] - unmoved if sound[0] else np.inf) if sound[winner] else 0
         best = pick(outcome, [winner])
         # A component that BIC would not pay for is a sign that it is needed somewhere else.
-        rows = max(ground.sample.weights.sum(), len(ground.sample.weights))
-        spare = moves.removals.loss.min() * rows < problem.parameters / problem.k * np.log(rows) / 2
+        spare = least < each * np.log(rows) / 2
         moves, tried = (None, 0) if gain > REAL_GAIN else (moves, tried + count)
         failures = 0 if gain > TELLING_GAIN else failures + (gain <= REAL_GAIN)
         if failures >= (6 if spare and level < 4 and not problem.slots else 2 + level // 2):

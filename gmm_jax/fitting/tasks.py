@@ -25,13 +25,14 @@ SHORT_MEMORY = QN2(memory=4)
 class Budget:
     """A run ends after ``max_passes``, or when 1,000 EM steps would gain under ``tol`` a row.
 
-    It gives up sooner if it falls hopelessly behind the objective ``rival``.
+    It gives up if ``patience`` more steps like its last would not pass the objective ``rival``.
     """
 
     max_passes: int = 2000
     tol: float = 1e-6
     stop_on_collapse: bool = True
     rival: float = -np.inf
+    patience: float = 30.0
 
     def __post_init__(self) -> None:
         limits.count("max_passes", self.max_passes, "passes", least=0)
