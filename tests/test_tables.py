@@ -311,3 +311,20 @@ def test_a_list_in_another_column_does_not_turn_points_into_thousands(tmp_path):
     assert read_table(path, drop="answers").values.tolist() == [[20.377], [61.787]]
     with pytest.raises(ValueError, match=r'"20\.377" is ambiguous'):
         read_table(path)
+
+
+@pytest.mark.parametrize("line", ["NA,n/a", " 3.5 ,NULL", '"2.5",7e1', ",80", "nAn,?"])
+def test_late_odd_cells_read_as_they_do_at_the_top(write, size, line):
+    early, late = (read_table(write(with_line(number, line))).values for number in (3, 260))
+    np.testing.assert_array_equal(late[258], early[1])
+    np.testing.assert_array_equal(np.delete(late, 258, 0), X)
+
+
+def test_a_long_file_is_read_exactly_and_keeps_the_text_of_kept_columns(tmp_path):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(20_000, 2)) * 10.0 ** rng.integers(-300, 300, (20_000, 2))
+    codes = rng.choice(["007", "NA", "1.50"], len(x))
+    pd.DataFrame(x, columns=NAMES).assign(code=codes).to_csv(tmp_path / "t.csv", index=False)
+    table = read_table(tmp_path / "t.csv", keep="code")
+    np.testing.assert_array_equal(table.values, x)
+    assert table.extras["code"].tolist() == codes.tolist()

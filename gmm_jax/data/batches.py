@@ -2,7 +2,7 @@
 
 import gzip
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
@@ -32,10 +32,13 @@ class Batch:
 
 
 class Batches:
-    """Iterates over a path, a frame or a batch function, and notes what it skips."""
+    """Iterates over a path, a frame or a batch function, and notes what it skips.
 
-    def __init__(self, source: Any) -> None:
-        self.source = source
+    ``parsed`` is as for `Sheet`.
+    """
+
+    def __init__(self, source: Any, parsed: Callable[[list[str]], Collection[int]]) -> None:
+        self.source, self._parsed = source, parsed
         self.label = printable(source.name or source) if isinstance(source, Path) else "The data"
         self.notes: list[str] = []
         self.notation = Notation()
@@ -69,7 +72,7 @@ class Batches:
             ) from error
 
     def _sheet(self, path: Path) -> Iterator[Batch]:
-        sheet = Sheet(path, self.label, self.notes)
+        sheet = Sheet(path, self.label, self.notes, self._parsed)
         previous, skipped = None, 0
         for table, lines in sheet:
             if not len(lines):
@@ -77,7 +80,7 @@ class Batches:
             if previous is None:
                 previous = lines[0] - 1
                 self.notation.doubt_points = sheet.separator == ";"
-                self.notation.decimal = None if sheet.separator else "."
+                self.notation.decimal = None if sheet.separator and not sheet.points else "."
             skipped += int(lines[-1] - previous) - len(lines)
             previous = lines[-1]
             batch = _arrow(table.rename_columns(sheet.header), text=True)

@@ -72,6 +72,13 @@ class Notation:
         nearly = (words & _matches(cells, NEARLY))[rows].sum()
         return Cells(values[rows], words[rows], int(nearly), ambiguous)
 
+    def is_plain(self, column: pa.Array) -> bool:
+        """Whether it has numbers, and nothing that needs more than a cast."""
+        try:
+            return not np.isnan(self._cast(column)).all()
+        except pa.ArrowInvalid:
+            return False
+
     def _cast(self, column: pa.Array) -> Float[np.ndarray, " rows"]:
         """The quick way, for columns of plain numbers and the usual spellings of missing."""
         if self.decimal == "," or (self.decimal is None and self.doubt_points):

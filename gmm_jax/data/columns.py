@@ -9,9 +9,10 @@ import numpy as np
 import pyarrow as pa
 from jaxtyping import Float
 
+from gmm_jax.data import blocks
 from gmm_jax.data.batches import Batch, Batches
 from gmm_jax.data.cells import Cells
-from gmm_jax.data.names import Choice, choose, distinct, listed, quoted
+from gmm_jax.data.names import Choice, choose, distinct, listed, quoted, several
 
 # A column with words in it is text only if fewer of its cells than this look like numbers.
 NUMERIC_SHARE = 0.2
@@ -29,12 +30,21 @@ class Tally:
 
 
 class Reader:
-    """Yields each batch with its numbers and the positions of the columns that they came from."""
+    """Yields each batch with its numbers and the positions of the columns that they came from.
+
+    With ``verbatim``, the batches of a text file keep the text of those columns too.
+    """
 
     def __init__(
-        self, source: Any, columns: Choice, drop: Choice, keep: Choice, weights: str | None = None
-    ) -> None:
-        self.batches = Batches(source)
+        self, source: Any, columns: Choice, drop: Choice, keep: Choice, weights: str | None = None,
+        verbatim: bool = False,
+    ) -> None:  # fmt: skip
+        columns, drop, keep = (c if c is None else several(c) for c in (columns, drop, keep))
+
+        def parsed(header: list[str]) -> list[int]:
+            return [] if verbatim else choose(distinct(header), *self.choice)[0]
+
+        self.batches = Batches(source, parsed)
         self.notes = self.batches.notes
         self.source = source.name if isinstance(source, Path) else None
         self.choice, self.weights = (columns, drop, keep), weights
@@ -92,11 +102,13 @@ class Reader:
             column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
             self.raw[name].append(column.to_numpy(zero_copy_only=False))
         held = [i for i in parsed if self.explicit or self.tallies[i].numbers]
-        block = np.empty((len(held), len(columns[0])), self.dtype(held))
-        for row, i in zip(block, held, strict=True):
-            row[:] = parsed[i]
-        self.rows += block.shape[1]
-        return np.ascontiguousarray(block.T), held
+        block = np.empty((len(columns[0]), len(held)), self.dtype(held))
+        # A stretch of rows at a time, so that it stays in the cache.
+        for span in blocks.spans(range(len(block)), max(2**15 // max(len(held), 1), 2**10)):
+            for j, i in enumerate(held):
+                block[span, j] = parsed[i][span]
+        self.rows += len(block)
+        return block, held
 
     def _parse(
         self, batch: Batch, i: int, column: pa.Array, tally: Tally

@@ -4,44 +4,50 @@ import csv
 import gzip
 import io
 import re
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from statistics import mode
 from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 
+from gmm_jax.data.delimited import find_separator, plain_numbers, read_regular, reader
 from gmm_jax.data.layout import Layout, Row, find_layout, is_number, is_remark
 from gmm_jax.data.names import quoted
 
 BLOCK_CHARS = 4 * 2**20
 BLOCK_CELLS = 2**18
 HEAD_LINES = 200
-SEPARATORS = (",", "\t", ";", "|", " ")  # In order of preference, where they fit equally well.
 
 Record = tuple[int, Row]  # A line number, and the cells that begin on that line.
 Block = tuple[pa.Table, np.ndarray]  # Cells, and the line number of each row.
 
 
 class Sheet:
-    """The header of a text file or a workbook, and then its rows in blocks."""
+    """The header of a text file or a workbook, and then its rows in blocks.
 
-    def __init__(self, path: Path, label: str, notes: list[str]) -> None:
-        self.path, self.label, self.notes = path, label, notes
+    Cells are text. Given the header, ``parsed`` names the columns that may come as numbers instead,
+    which is quicker. If any do, ``points`` says that the decimal mark is settled.
+    """
+
+    def __init__(
+        self, path: Path, label: str, notes: list[str], parsed: Callable[[Row], Collection[int]]
+    ) -> None:
+        self.path, self.label, self.notes, self._parsed = path, label, notes, parsed
         self.header: Row = []
         self.separator: str | None = None
+        self.points = False
 
     def __iter__(self) -> Iterator[Block]:
         raw = self._workbook() if self.path.suffix.lower() in (".xlsx", ".xlsm") else self._text()
         blocks: Iterator[Block] = (block for block in map(_without_blanks, raw) if len(block[1]))
-        # The head alone is too little to judge a file's decimal mark by.
-        if opening := list(islice(blocks, 2)):
+        # The head alone may be too little to judge a file's decimal mark by.
+        if (opening := list(islice(blocks, 2))) and not self.points:
             tables, lines = zip(*opening, strict=True)
             opening = [(pa.concat_tables(tables), np.concatenate(lines))]
         blocks = chain(opening, blocks)
@@ -59,60 +65,40 @@ class Sheet:
         with opener(self.path, "rt", encoding="utf-8-sig") as file:
             lines = list(islice(file, HEAD_LINES))
             stated = re.fullmatch(r'"?sep=(.)"?\s*', lines[0]) if lines else None
-            self.separator = stated[1] if stated else _separator(lines)
+            self.separator = stated[1] if stated else find_separator(lines)
             head, line = self._split(["\n", *lines[1:]] if stated else lines, file, 1)
-            first = self._lay_out(head)
-            yield self._block(first)
-            while text := file.read(BLOCK_CHARS) + file.readline():
-                if (table := self._quick(text)) is not None:
+            first = self._block(self._lay_out(head))
+            text = file.read(BLOCK_CHARS) + file.readline()
+            floats = plain_numbers(first[0], self._parsed(self.header) if text else ())
+            self.points = bool(floats)
+            yield first
+            while text:
+                regular = partial(read_regular, text, self.separator, len(self.header))
+                if (table := regular(floats)) is None and floats:
+                    table = regular(floats := set())
+                if table is not None:
                     yield table, np.arange(line, line + len(table))
                     line += len(table)
                 else:
                     records, line = self._split(list(io.StringIO(text)), file, line)
                     yield self._block(records)
-
-    def _quick(self, text: str) -> pa.Table | None:
-        """Arrow's reading of a block, provided that each line is exactly one full row."""
-        if '"' in text and (
-            f'{self.separator} "' in text or text[text.rfind("\n", 0, -1) + 1 :].count('"') % 2
-        ):
-            return None
-        if self.separator == " ":
-            text = "".join(map(_squeezed, io.StringIO(text)))
-        names = [str(i) for i in range(len(self.header))]
-        with suppress(pa.ArrowInvalid):
-            table = pyarrow.csv.read_csv(
-                pa.py_buffer(data := text.encode()),
-                pyarrow.csv.ReadOptions(
-                    use_threads=False, block_size=len(data) + 1, column_names=names
-                ),
-                pyarrow.csv.ParseOptions(delimiter=self.separator, ignore_empty_lines=False),
-                pyarrow.csv.ConvertOptions(
-                    check_utf8=False,
-                    column_types=dict.fromkeys(names, pa.string()),
-                    null_values=[""],
-                    strings_can_be_null=True,
-                ),
-            )
-            if len(table) == 1 + np.count_nonzero(np.frombuffer(data, "u1")[:-1] == ord("\n")):
-                return table
-        return None
+                text = file.read(BLOCK_CHARS) + file.readline()
 
     def _split(self, lines: list[str], rest: IO[str], line: int) -> tuple[list[Record], int]:
         """The records that begin in `lines`, and the next line's number. Quotes may run on."""
         assert self.separator
         padded = any(f'{self.separator} "' in text for text in lines)
-        reader = _reader(chain(lines, rest), self.separator, strict=True, skipinitialspace=padded)
+        rows = reader(chain(lines, rest), self.separator, strict=True, skipinitialspace=padded)
         records = []
-        while (done := reader.line_num) < len(lines):
+        while (done := rows.line_num) < len(lines):
             try:
-                records.append((line + done, next(reader)))
+                records.append((line + done, next(rows)))
             except csv.Error as error:
                 raise ValueError(
                     f"{self.label}, line {line + done}: {error}. Look for a stray quotation mark, "
                     "or an overlong cell."
                 ) from error
-        return records, line + reader.line_num
+        return records, line + rows.line_num
 
     def _workbook(self) -> Generator[Block, None, None]:
         import openpyxl
@@ -173,41 +159,12 @@ class Sheet:
 
     def _without_total(self, table: pa.Table, lines: np.ndarray) -> Block:
         for column in table.columns:
-            last = column[-1].as_py() or ""
+            last = str(column[-1].as_py())
             summary = re.fullmatch(r"(grand |sub)?(totals?|sum|mean|average):?", last.strip(), re.I)
             if summary and pc.sum(pc.equal(column, last)).as_py() == 1:
                 self.notes.append(f"Skipped line {lines[-1]}, a summary row: {quoted(last)}.")
                 return table[:-1], lines[:-1]
         return table, lines
-
-
-def _separator(lines: list[str]) -> str:
-    """The separator that gives a header of the right width, and then the most digits in numbers."""
-    filled = [line[:100_000] for line in lines if line.strip()]
-    sample = [line for line in filled if not is_remark([line])][:60] or filled[:60]
-
-    def merit(separator: str) -> tuple[bool, int]:
-        split = (next(_reader([line], separator, skipinitialspace=True)) for line in sample)
-        rows = [[cell.strip() for cell in row] for row in split]
-        width = mode(map(len, rows[len(rows) // 2 :] or [[]]))
-        rows = [row for row in rows if len(row) == width]
-        numbers = ["".join(filter(is_number, row)) for row in rows]
-        digits = sum(map(str.isdigit, "".join(numbers)))
-        body = numbers[len(numbers) // 2 :]
-        headed = sum(map(bool, body)) >= 0.9 * len(body) > 0 and not numbers[0]
-        named = headed and re.search(r"[^\W\d]", top := "".join(rows[0]))
-        return bool(named) and (width > 1 or "," not in top), digits or -(width == 1)
-
-    return max(SEPARATORS, key=merit)
-
-
-def _reader(lines: Iterable[str], separator: str, **options: Any) -> Any:
-    squeezed = map(_squeezed, lines) if separator == " " else lines
-    return csv.reader(squeezed, delimiter=separator, **options)
-
-
-def _squeezed(line: str) -> str:
-    return " ".join(line.split()) + "\n"
 
 
 def _cells(sheet: Any) -> Iterator[Record]:
@@ -218,6 +175,8 @@ def _cells(sheet: Any) -> Iterator[Record]:
 
 def _without_blanks(block: Block) -> Block:
     table, lines = block
+    if pa.float64() in table.schema.types:
+        return block
     blank = np.arange(len(lines))
     for column in table.columns:
         cells = column if len(blank) == len(lines) else column.take(blank)

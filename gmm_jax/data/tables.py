@@ -83,7 +83,8 @@ def read_batches(source: Any, *, columns: Choice) -> Iterator[tuple[pd.DataFrame
             frame = pd.DataFrame(_native(rows), columns=list(source.columns))
             yield frame, _select(replace(source, values=rows, extras={}), columns, None, ())
         return
-    reader = Reader(source, read_table(source).columns if columns is None else columns, None, ())
+    columns = read_table(source).columns if columns is None else columns
+    reader = Reader(source, columns, None, (), verbatim=True)
     for batch, block, held in reader:
         names = tuple(reader.names[i] for i in held)
         yield batch.frame(), Table(block, names, reader.named, tuple(reader.notes), reader.source)

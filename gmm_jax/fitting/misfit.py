@@ -1,4 +1,4 @@
-"""Score rows on the host, and judge whether components look Gaussian. Leading axes are data sets."""
+"""Judge on the host whether a mixture's components look Gaussian. Leading axes are data sets."""
 
 import numpy as np
 from jaxtyping import Float
