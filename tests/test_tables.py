@@ -317,7 +317,7 @@ def test_a_list_in_another_column_does_not_turn_points_into_thousands(tmp_path):
 def test_late_odd_cells_read_as_they_do_at_the_top(write, size, line):
     early, late = (read_table(write(with_line(number, line))).values for number in (3, 260))
     np.testing.assert_array_equal(late[258], early[1])
-    np.testing.assert_array_equal(np.delete(late, 258, 0), X)
+    np.testing.assert_array_equal(np.delete(late, 258, 0), np.delete(X, 258, 0))
 
 
 def test_a_long_file_is_read_exactly_and_keeps_the_text_of_kept_columns(tmp_path):
