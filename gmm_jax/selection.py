@@ -103,10 +103,9 @@ def select(
 
     settings = "select", ks, names, seed, budget, prior, str(dtype)
     saved = None if checkpoint is None else Checkpoint(checkpoint, data, settings)
+    options: Any = {"prior": prior, "dtype": dtype, "lenient": criterion in ("aic", "cv")}
     with Progress(progress) as shown:
-        fits = fit_grid(
-            data, ks, names, budget, seed, Watch(shown, saved), prior=prior, dtype=dtype
-        )
+        fits = fit_grid(data, ks, names, budget, seed, Watch(shown, saved), **options)
         # The sample stands for all the rows, at the total weight that BIC uses.
         weight = sample.weights * max(data.total, data.rows) / sample.weights.sum()
         table = Table(sample.x, data.table.columns)
@@ -121,9 +120,7 @@ def select(
             for out in (fold == i for i in range(FOLDS)):
                 rest = checks.check(replace(table, values=sample.x[~out]), sample.weights[~out])
                 unseen = replace(table, values=sample.x[out])
-                for fit in fit_grid(
-                    rest, ks, names, budget, seed, Watch(shown), prior=prior, dtype=dtype
-                ):
+                for fit in fit_grid(rest, ks, names, budget, seed, Watch(shown), **options):
                     if fit.status == "interrupted":
                         raise KeyboardInterrupt
                     held_out[fit.family, fit.k].append(

@@ -12,12 +12,14 @@ import numpy as np
 
 from gmm_jax import solvers
 from gmm_jax.core.families import family_named
+from gmm_jax.core.linalg import SMALL
 from gmm_jax.core.params import Params
 from gmm_jax.core.planning import FEW_ROWS
 from gmm_jax.data.checks import Dataset
 from gmm_jax.fitting.driver import Outcome, Watch, drive
 from gmm_jax.fitting.endings import to_fit
 from gmm_jax.fitting.ground import check_size
+from gmm_jax.fitting.monitor import Task
 from gmm_jax.fitting.problem import Problem
 from gmm_jax.fitting.result import Fit
 from gmm_jax.fitting.runtime import cores, pick, precision, spread, stack, widest
@@ -38,6 +40,10 @@ USUAL_KS = range(1, 10)
 TRIAL = Budget(15, tol=1e-2)
 LENDERS = 3
 CONTENDERS = 6
+# In nats a row: more than other starts have been seen to add to a model's first ones.
+WITHIN_REACH = 1.0
+# Passes in which a model with a collapsed component may recover.
+LAST_CHANCE = 40
 
 
 class Group(NamedTuple):
@@ -73,13 +79,14 @@ def _once(points: Params, budget: Budget = TRIAL) -> Search:
 
 
 class _Grid:
-    def __init__(self, problems: list[Problem], seed: int, watch: Watch) -> None:
-        self.problems, self.seed, self.watch = problems, seed, watch
+    def __init__(self, problems: list[Problem], seed: int, watch: Watch, lenient: bool) -> None:
+        self.problems, self.seed, self.watch, self.lenient = problems, seed, watch, lenient
         few = len(problems[0].ground.sample.x) <= FEW_ROWS
         self.solver = SHORT_MEMORY if few else solvers.resolve(solvers.DEFAULT)
         self.best: list[Any] = [None] * len(problems)
         self.interrupted = False
         self._used: dict[tuple[int, int], float] = {}
+        self._owed: set[int] = set()
         self._fresh: dict[Any, Params] = {}
         members: dict[Any, list[int]] = {}
         for i, p in enumerate(problems):
@@ -118,15 +125,27 @@ class _Grid:
                 for i, run in zip(searches, found, strict=True):
                     self.best[i] = self.best[i] if run is None else run
 
-    def score(self, i: int) -> float:
-        """BIC as it stands, from the sample. Infinite without a sound run."""
-        problem, run = self.problems[i], self.best[i]
+    def begin(self) -> None:
+        """In many columns, rotating families cost the most, so their other starts wait until `borrow`."""
+        self._owed = {i for i, p in enumerate(self.problems) if p.family.rotates and p.dims > SMALL}
+        self.improve(
+            lambda i: _once(
+                pick(self.fresh(self.problems[i]), slice(1 if i in self._owed else None))
+            )
+        )
+
+    def height(self, i: int) -> float:
+        """The objective a row in the data's units, on the sample. −∞ without a sound run."""
+        ground, run = self.problems[i].ground, self.best[i]
         if run is None or not run.sound[0]:
-            return np.inf
-        data = problem.ground.data
-        rows = max(data.total, data.rows)
-        per_row = run.objective[0] + problem.ground.scaling.offset / data.total
-        return float(-2 * rows * per_row + problem.parameters * np.log(rows))
+            return -np.inf
+        return float(run.objective[0] + ground.scaling.offset / ground.data.total)
+
+    def score(self, i: int, height: float | None = None) -> float:
+        """BIC, or AIC if ``lenient``, as it stands or at another height."""
+        problem, height = self.problems[i], self.height(i) if height is None else height
+        rows = max(problem.ground.data.total, problem.ground.data.rows)
+        return -2 * rows * height + problem.parameters * (2 if self.lenient else np.log(rows))
 
     def _is_new(self, run: Outcome | None, source: int, user: int) -> bool:
         """Whether model ``source`` has moved on, to ``run``, since ``user`` last began from it."""
@@ -139,7 +158,8 @@ class _Grid:
     def borrow(self) -> None:
         """Try each model from the best others at its K, and from its own K − 1 with a split."""
         lent: dict[int, list[tuple[int, Params]]] = {}
-        before = list(self.best)
+        before, heights = list(self.best), [self.height(i) for i in range(len(self.best))]
+        lead = min(map(self.score, range(len(self.best))))
         for i in sorted(range(len(self.problems)), key=self.score):
             problem = self.problems[i]
             if (
@@ -152,10 +172,12 @@ class _Grid:
 
         def search_for(i: int) -> Search | None:
             problem = self.problems[i]
-            if problem.k == 1:
-                return None
             offers = lent.get(problem.k, [])
-            points = []
+            hope = max([self.height(i), *(heights[j] for j, _ in offers[:1])]) + WITHIN_REACH
+            if problem.k == 1 or (np.isfinite(self.height(i)) and self.score(i, hope) > lead):
+                return None
+            points = [pick(self.fresh(problem), slice(1, None))] * (i in self._owed)
+            self._owed.discard(i)
             for j, offer in offers:
                 if j != i and self._is_new(before[j], j, i):
                     if (key := (j, problem.ground, problem.family.layout)) not in converted:
@@ -183,23 +205,18 @@ class _Grid:
             lambda i: explore(self.problems[i], self.seed, self.best[i]) if i in ranked else None
         )
 
+    def _last_task(self, i: int, budget: Budget) -> Task:
+        most = 0 if self.interrupted else budget.max_passes
+        left = replace(budget, max_passes=most if self.best[i].sound[0] else min(most, LAST_CHANCE))
+        return self.problems[i].tasks(self.solver, self.best[i].params, left, rough=most > 0)
+
     def converge(self, budget: Budget) -> list[Fit]:
         fits: dict[int, Fit] = {}
         for members, schedule in self.groups:
             if not (members := [i for i in members if self.best[i] is not None]):
                 continue
-            problems, left = (
-                [self.problems[i] for i in members],
-                Budget(0) if self.interrupted else budget,
-            )
-            tasks = stack(
-                [
-                    self.problems[i].tasks(
-                        self.solver, self.best[i].params, left, rough=left.max_passes > 0
-                    )
-                    for i in members
-                ]
-            )
+            problems = [self.problems[i] for i in members]
+            tasks = stack([self._last_task(i, budget) for i in members])
             ground = problems[0].ground
             schedule = schedule if ground.sample.whole else problems[0].schedule(len(members))
             outcome: Outcome = drive(ground.source, tasks, schedule, self.watch)
@@ -216,20 +233,24 @@ class _Grid:
 @precision()
 def fit_grid(
     data: Dataset, ks: Sequence[int], families: Sequence[str], budget: Budget, seed: int,
-    watch: Watch, *, prior: Any = None, dtype: Any = None,
+    watch: Watch, *, prior: Any = None, dtype: Any = None, lenient: bool = False,
 ) -> list[Fit]:  # fmt: skip
-    """The best fit found for each family and K, in that order."""
+    """The best fit found for each family and K, in that order.
+
+    The search favours models that could win by BIC, or by AIC if ``lenient``.
+    """
     if data.labels is not None:
         raise ValueError("known labels fix what each component is, so give k with them")
     if getattr(prior, "variational", False):
         raise ValueError("variational Bayes chooses its own components: give it a generous k")
     # Criteria differ by a few nats in all, which float32 cannot resolve on many rows.
     dtype = widest() if dtype is None else dtype
-    grid = _Grid(_problems(data, sorted(ks), families, prior=prior, dtype=dtype), seed, watch)
+    problems = _problems(data, sorted(ks), families, prior=prior, dtype=dtype)
+    grid = _Grid(problems, seed, watch, lenient)
     grid.compile()
     watch.progress.stage = "trying models"
     try:
-        grid.improve(lambda i: _once(grid.fresh(grid.problems[i])))
+        grid.begin()
         for _ in range(2):
             grid.borrow()
             grid.contend()

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from gmm_jax.core import chart, linalg
@@ -85,7 +86,9 @@ class QN2(Guarded):
         failures = jnp.where(accepted, 0, state.failures + 1)
         worthwhile = (step * gradient).sum() > jnp.maximum((em_step * gradient).sum() / 4, 0)
         bold = (state.steps >= PLAIN_STEPS) & (failures < 2) & worthwhile
-        guard, point = guard.offer(bold, model.restore(chart.decode(base, step)))
+        # Restoring a family's constraints can cost as much as the M step.
+        trial = lax.cond(bold, lambda: model.restore(chart.decode(base, step)), lambda: base)
+        guard, point = guard.offer(bold, trial)
         step = jnp.where(bold, step, em_step)
         return State(guard, base, slopes, step, history, products, state.steps + 1, failures), point
 
