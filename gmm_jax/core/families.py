@@ -70,26 +70,30 @@ def _common_axes(family: "Family", counts: Counts, scatter: Factors, previous: P
     def widths(turned: Float[Array, "dims dims components"]) -> Factors:
         return _volume_and_shape(family, counts, turned[index, index].T, previous)
 
-    def rotate(turn: Any, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+    def best_turn(turn: Any, turned: Array) -> Float[Array, "2 dims 1"]:
         # Pairing i with (turn − i) mod D gives disjoint planes, and all planes in D turns.
-        axes, turned = carry
-        partner = (turn - index) % dims
-        along = turned[index, index]
+        partner, along = (turn - index) % dims, turned[index, index]
         contrast = precision[partner] - precision
         angle = jnp.arctan2(
             (2 * contrast * turned[index, partner]).sum(1),
             (contrast * (along - along[partner])).sum(1) + jnp.finfo(along.dtype).tiny,
         )
         angle = jnp.where(index < partner, angle, -angle[partner]) * (index != partner) / 2
-        cos, sin = jnp.cos(angle)[:, None], jnp.sin(angle)[:, None]
+        return jnp.stack([jnp.cos(angle), jnp.sin(angle)])[..., None]
+
+    # The next turn is carried, or XLA would compute each sine again for every entry it multiplies.
+    def rotate(turn: Any, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        (axes, turned, (cos, sin)), partner = carry, (turn - index) % dims
         turned = turned * cos[:, None] + turned[partner] * sin[:, None]
-        return axes * cos + axes[partner] * sin, turned * cos + turned[:, partner] * sin
+        turned = turned * cos + turned[:, partner] * sin
+        return axes * cos + axes[partner] * sin, turned, best_turn(turn + 1, turned)
 
     axes = axes_of(family, previous)[0]
     # Components go last, and axes are rows, so that a rotation moves whole stretches of memory.
     turned = jnp.moveaxis(linalg.product(linalg.product(axes.T, scatter), axes), 0, -1)
     precision = widths(turned).T ** -2
-    axes, turned = lax.fori_loop(0, dims, rotate, (axes.T, turned))
+    still = jnp.zeros((2, dims, 1), turned.dtype).at[0].set(1)
+    axes, turned, _ = lax.fori_loop(-1, dims, rotate, (axes.T, turned, still))
     return from_axes(axes.T, widths(turned))
 
 

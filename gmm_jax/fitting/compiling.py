@@ -103,9 +103,13 @@ class Program(Generic[T]):
 
     def __init__(self, function: Callable[..., T], static: int, stacked: int) -> None:
         self.function, self._static, self._end = function, static, static + stacked
-        self._compiled = functools.cache(self._compile)
+        self._made: dict[Style, Callable[..., Any]] = {}
 
-    def _compile(self, style: Style) -> Callable[..., Any]:
+    def _compiled(self, style: Style) -> Callable[..., Any]:
+        # Of two threads that ask at once, both must get the one that is kept, with its cache.
+        return self._made.get(style) or self._made.setdefault(style, self._make(style))
+
+    def _make(self, style: Style) -> Callable[..., Any]:
         options = _options(style) or _options(Style.plain)
         if style is Style.compact:
             return compact.run_by_run(self.function, lambda f: _jit(f, (0,), options))

@@ -124,7 +124,8 @@ class Schedule:
     def forgets(self) -> bool:
         """Whether a guarded solver starts afresh in each call. Most short runs end within one, and
         copying their state in and out would cost more than their steps."""
-        return self.style is Style.compact and self.work is not Work.runs and self.rows <= FEW_ROWS
+        short = self.work is not Work.runs and self.rows <= FEW_ROWS and not self.split
+        return short and self.steps(self.width, 2**20) == self.most_steps
 
     def plan(self, rung: int, width: int) -> Plan:
         lifted, dtype = self.ladder[rung]
