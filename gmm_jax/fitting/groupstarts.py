@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool
 
 from gmm_jax.core.families import Family
 from gmm_jax.core.params import Params
@@ -11,14 +11,12 @@ from gmm_jax.data.scaling import Scaling
 from gmm_jax.data.stack import Numbers, Stack
 from gmm_jax.data.survey import survey
 from gmm_jax.fitting import starts
-from gmm_jax.fitting.misfit import lengths, misfit, moments, whitened
+from gmm_jax.fitting.misfit import gaps, misfit, moments
 from gmm_jax.fitting.runtime import pick, stack
 
 KINDS = ("kmeans++", "rescaled", "sphered", "random-rows")
 # In widths. The two halves of a cluster lie under 3.5 apart.
 APART = 4
-# In widths. Two k-means starts whose means all lie this close are one start.
-SAME_PLACE = 0.5
 # A `misfit` that one Gaussian component in ten reaches by chance.
 SUSPECT = 1.3
 
@@ -78,9 +76,7 @@ class Starter:
         for i, run in enumerate(runs):
             start = self._make(run, places, rows, units)
             if KINDS[run % len(KINDS)] != "random-rows":
-                gaps = _gaps(start, np.concatenate([other.means for other in made], 1))
-                near = gaps.reshape(len(places), self._k, len(made), -1).min(3) < SAME_PLACE
-                fresh[i] = ~near.all(1).any(1)
+                fresh[i] = ~starts.repeats(start, made)
             made.append(start)
         return places[np.nonzero(fresh)[1]], pick(stack(made[1:]), fresh.ravel())
 
@@ -91,7 +87,7 @@ class Starter:
         uniform = starts.streams(self._seed, range(1))(count).repeat(len(places), 0)
         centres = starts.draw(z.mT, weights, uniform).reshape(len(each), -1)
         points = pick(first, places := places.repeat(count))
-        host = _gaps(points, centres[:, None])[..., 0].argmin(1)
+        host = gaps(points, centres[:, None])[..., 0].argmin(1)
         moved = each, points.logits.argmin(1)
         points.logits[moved], points.means[moved] = points.logits[each, host] - 2, centres
         if points.scales.shape[1] > 1:
@@ -103,15 +99,8 @@ class Starter:
         """A poor optimum wastes a component: on very few rows, or on half of a cluster. In the
         second case, some component must also make up for it, and does not look Gaussian."""
         dims, fewest = fits.means.shape[2], fits.weights.min(1) * self._sizes[places]
-        apart = (_gaps(fits, fits.means) + APART * np.eye(self._k) >= APART).all((1, 2))
+        apart = (gaps(fits, fits.means) + APART * np.eye(self._k) >= APART).all((1, 2))
         trusted = apart & (fewest > 2 * dims + 2)
         close = np.flatnonzero(~apart & (fewest > 1.5 * moments(dims)))
         trusted[close] = misfit(pick(fits, close), *self._rows(places[close])).max(1) < SUSPECT
         return trusted
-
-
-def _gaps(
-    params: Params, points: Float[np.ndarray, "groups points dims"]
-) -> Float[np.ndarray, "groups components points"]:
-    """How far each point lies from each component, in that component's widths."""
-    return np.sqrt(lengths(whitened(params, points.mT[:, None])))

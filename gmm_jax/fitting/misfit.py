@@ -24,6 +24,13 @@ def lengths(white: White) -> ByRow:
     return np.einsum("...dn,...dn->...n", white, white)
 
 
+def gaps(
+    params: Params, points: Float[np.ndarray, "*sets points dims"]
+) -> Float[np.ndarray, "*sets components points"]:
+    """How far each point lies from each component, in that component's widths."""
+    return np.sqrt(lengths(whitened(params, points.mT[..., None, :, :])))
+
+
 def responsibilities(
     params: Params, squares: ByRow
 ) -> tuple[ByRow, ByRow, Float[np.ndarray, "*sets 1 rows"]]:

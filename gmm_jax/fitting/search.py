@@ -18,6 +18,7 @@ from gmm_jax.fitting.misfit import misfit, moments
 from gmm_jax.fitting.problem import Problem
 from gmm_jax.fitting.runtime import pick, stack
 from gmm_jax.fitting.schedule import Schedule
+from gmm_jax.fitting.starts import repeats
 from gmm_jax.fitting.tasks import Budget
 
 Search = Generator[tuple[Params, Budget], Outcome, None]
@@ -79,7 +80,10 @@ def explore(problem: Problem, seed: int, best: Outcome | None = None) -> Search:
     unanimous = level < 4
     if best is None:
         kinds = QUICK[:1] if problem.k == 1 else level * (QUICK if staged else QUICK + BOLD)
-        outcome = yield fresh_starts(problem, seed, kinds), trial
+        points = fresh_starts(problem, seed, kinds)
+        if staged and len(kinds) == 2 and repeats(pick(points, [1]), [pick(points, [0])])[0]:
+            points = pick(points, [0])
+        outcome = yield points, trial
         best = pick(outcome, outcome.ranking()[:1])
         unanimous |= (outcome.objective > best.objective[0] - REAL_GAIN).mean() >= 0.75
     if problem.k == 1 or ground.sample.labels is not None:

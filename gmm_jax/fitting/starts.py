@@ -6,9 +6,10 @@ Every function takes a stack of data sets, or of copies of one, and makes one st
 from collections.abc import Callable
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from gmm_jax.core.params import Params
+from gmm_jax.fitting.misfit import gaps
 
 Points = Float[np.ndarray, "sets rows dims"]
 Extended = Float[np.ndarray, "sets dims+2 rows"]
@@ -18,6 +19,8 @@ Weights = Float[np.ndarray, "sets rows"]
 Random = Callable[..., np.ndarray]
 KINDS = ("kmeans++", "random-rows", "random-responsibilities")
 PURSUITS = 4
+# In widths.
+SAME_PLACE = 0.5
 
 
 def streams(seed: int, runs: range) -> Random:
@@ -164,6 +167,13 @@ def _of_labels(
     z: Points, w: Weights, labels: Labels, k: int, layout: str, floor: np.ndarray
 ) -> Params:
     return moments(z, _members(labels, w, k), layout, floor, hard=True)
+
+
+def repeats(start: Params, earlier: list[Params]) -> Bool[np.ndarray, " sets"]:
+    """Whether a k-means start has all its means where one of ``earlier`` has."""
+    sets, k = start.logits.shape
+    apart = gaps(start, np.concatenate([other.means for other in earlier], 1))
+    return (apart.reshape(sets, k, len(earlier), k).min(3) < SAME_PLACE).all(1).any(1)
 
 
 def around(z: Points, w: Weights, centres: Points, layout: str, floor: np.ndarray) -> Params:
