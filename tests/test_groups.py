@@ -104,3 +104,35 @@ def test_a_short_budget_and_ctrl_c_are_not_called_converged(monkeypatch):
 def test_what_cannot_work_is_refused_by_name(settings, cause):
     with pytest.raises(ValueError, match=cause):
         gj.fit_groups(FAITHFUL, 2, **settings)
+
+
+def test_parallel_groups_that_k_means_cuts_across_get_another_start():
+    rng = np.random.default_rng(0)
+    sides = rng.integers(2, size=(40, 160))
+    x = (rng.normal(size=(40, 160, 2)) * [30, 1] + sides[..., None] * [0, 8]) @ [[1, 1], [-1, 1]]
+    by = np.arange(40).repeat(160)
+
+    def found(**options):
+        fits = gj.fit_groups(x.reshape(-1, 2), 2, by, **options).values()
+        agree = [np.mean(f.predict(a) == s) for f, a, s in zip(fits, x, sides, strict=True)]
+        return sum(abs(share - 0.5) > 0.48 for share in agree)
+
+    assert found(seeds=1) < 36 and found() == 40
+
+
+def test_a_long_group_counts_every_row_and_weight_though_its_starts_see_few():
+    rng = np.random.default_rng(0)
+    parts, counts = blobs(rng, 600), rng.integers(0, 4, 1205)
+    x = np.vstack([np.zeros((3, 2)), *parts])
+    weights, by = np.r_[0, 0, 0, counts], np.r_[0, 0, 0, np.ones(1205)]
+    fit = gj.fit_groups(x, 2, by, weights=weights)[1]
+    for mean, part, own in zip(fit.params.means, parts, np.split(counts, [600]), strict=True):
+        np.testing.assert_allclose(mean, np.average(part, 0, own), rtol=1e-9)
+    assert fit.log_likelihood == pytest.approx(fit.score_samples(x[3:]) @ counts)
+
+
+def test_groups_with_fewer_clusters_than_components_are_sound():
+    x = np.random.default_rng(0).normal(size=(300 * 60, 1))
+    groups = gj.fit_groups(x, 2, np.arange(300).repeat(60))
+    assert set(groups.table["status"]) == {"converged"}
+    assert min(fit.params.weights.min() for fit in groups.values()) * 60 > 1.5

@@ -8,6 +8,7 @@ import jax
 
 from gmm_jax.comparison.arena import Arena
 from gmm_jax.comparison.entrants import describe
+from gmm_jax.core.device import on_cpu
 from gmm_jax.data.output import plural
 from gmm_jax.fitting.runtime import cores
 from gmm_jax.solvers import SOLVERS
@@ -50,7 +51,7 @@ def settings_of(
     call = f"gj.compare({first}, {problem.k}, {', '.join(map('='.join, words.items()))})"
 
     machine = plural(cores(), "CPU core")
-    if jax.default_backend() != "cpu":
+    if not on_cpu():
         machine = f"{jax.local_device_count()} × {jax.local_devices()[0].device_kind}"
     if jax.process_count() > 1:
         machine = f"{jax.process_count()} processes, each with {machine}"

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gmm_jax.core.device import has_float64
+
 P = ParamSpec("P")
 R = TypeVar("R")
 _constant = jax.jit(lambda: 0)
@@ -28,7 +30,7 @@ def _would_be_cut(arguments: Any) -> bool:
         and not any(jnp.issubdtype(a.dtype, jnp.floating) for a in on_device)
         # Switching x64 on is not safe inside a trace.
         and not any(isinstance(a, jax.core.Tracer) for a in (*on_device, _constant()))
-        and jax.default_backend() != "tpu"
+        and has_float64()
     )
 
 

@@ -16,6 +16,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from gmm_jax.core import factors
+from gmm_jax.core.device import on_cpu
 from gmm_jax.core.factors import Factors, Vectors
 from gmm_jax.core.params import Params
 from gmm_jax.core.pytree import pytree
@@ -94,7 +95,7 @@ def down(op: Any, a: Float[Array, "... height rows"]) -> Float[Array, "... rows"
     """Reduce each column. The CPU vectorises that only where it can unroll it, so a tall array
     goes a band at a time."""
     height = a.shape[-2]
-    if height <= 48 or jax.default_backend() != "cpu":
+    if height <= 48 or not on_cpu():
         return op.reduce(a, -2)
     head = (height - 1) % BAND + 1
 

@@ -50,17 +50,19 @@ def lifted(g: Gaussians, dtype: Any, lanes: int = 1, summing: bool = False) -> K
     # from the sums: a shared factor's part of the score, or all of a lone component's.
     lone, tied = summing and k == 1, summing and banded and len(whitening) == 1
 
-    # Each feature is a product of two entries of [1, x].
-    i, j = np.triu_indices(dims) if not (diagonal or banded) else 2 * [np.arange(dims * diagonal)]
-    left, right = np.r_[np.zeros(dims + 1, int), i + 1], np.r_[np.arange(dims + 1), j + 1]
+    i, j = np.triu_indices(0 if diagonal or banded else dims)
     if not banded:
         parts.append(quadratic if diagonal else quadratic[:, i, j] * (2 - (i == j)))
-    natural, tall = jnp.concatenate(parts, 1), lanes * k > len(left)
+    natural = jnp.concatenate(parts, 1)
+    tall = lanes * k > natural.shape[1]
     slopes, bands = natural.astype(dtype), _Bands(whitening.astype(dtype)) if banded else None
 
     def score(x: Chunk, some: Some = None) -> tuple[Scores, Callable[[Scores], Any]]:
-        padded = jnp.concatenate([jnp.ones_like(x[:1]), x, *[x**2] * diagonal])
-        features = padded if banded or diagonal else padded[left] * padded[right]
+        features = jnp.concatenate([jnp.ones_like(x[:1]), x, *[x**2] * diagonal])
+        if len(i):
+            # Each feature is a product of two entries of [1, x].
+            left, right = np.r_[np.zeros(dims + 1, int), i + 1], np.r_[np.arange(dims + 1), j + 1]
+            features = features[left] * features[right]
         scores = jnp.zeros_like(x[:1]) if lone else _scores(slopes, features, some)
         if bands and not tied:
             scores -= bands.norms(x) / 2

@@ -15,6 +15,8 @@ from jax import lax
 from jax.custom_batching import custom_vmap, sequential_vmap
 from jaxtyping import Array, Float
 
+from gmm_jax.core.device import on_cpu
+
 Matrices = Float[Array, "*stack dims dims"]
 # The largest size that does without LAPACK.
 SMALL = 16
@@ -41,11 +43,11 @@ def diagonal(a: Matrices) -> Float[Array, "*stack dims"]:
 
 
 def _one_at_a_time(function: Callable[[Array], Any], a: Matrices) -> Any:
-    def on_cpu(stack: Array) -> Any:
+    def in_turn(stack: Array) -> Any:
         return lax.map(sequential_vmap(function), stack)
 
     stack = a.reshape(-1, *a.shape[-2:])
-    out = (on_cpu if jax.default_backend() == "cpu" else jax.vmap(function))(stack)
+    out = (in_turn if on_cpu() else jax.vmap(function))(stack)
     return jax.tree.map(lambda leaf: leaf.reshape(*a.shape[:-2], *leaf.shape[1:]), out)
 
 

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
+from gmm_jax.core.device import on_cpu
 from gmm_jax.core.estep import Plan
 from gmm_jax.core.families import Family
 from gmm_jax.core.lifted import lifts_squares
@@ -51,13 +51,13 @@ class Shape(NamedTuple):
         building = 4 * self.features if layout != "full" or lifts_squares(k, dims) else 24 * dims
         flops = 4 * (k * self.features + building) + (4 * dims**2 if layout == "shared" else 0)
         step = 1e-7 * k + 2e-8 * k * dims + matrices * dims**2 * (2e-8 + 4e-10 * dims)
-        speed = 1 if jax.default_backend() == "cpu" else 100
+        speed = 1 if on_cpu() else 100
         return (rows * (flops / 8e10 + 1.5e-9 * k) + step) / speed
 
     def may_skip(self, rows: int) -> bool:
         """Whether `skipping` is worth its program. In more columns, a box bounds too little."""
         many = self.components >= 100 and rows * self.components >= 2**21
-        return many and self.dims <= 4 and jax.default_backend() == "cpu"
+        return many and self.dims <= 4 and on_cpu()
 
     def is_small(self, rows: int, batched: bool) -> bool:
         """Whether `unrolled` beats matrix products, which cost more to call and less a term.
@@ -80,7 +80,7 @@ class Shape(NamedTuple):
         squares = lifted and (self.layout != "full" or lifts_squares(tall, self.dims))
         width = self.features + 2 * tall if squares else tall * (2 + (2 - lifted) * self.dims)
         fitting = 2**16 // (width + 2 * self.dims)
-        if jax.default_backend() != "cpu":
+        if not on_cpu():
             chunk = min(max(2**28 // (width * itemsize), 256), 2**18)
         else:
             # Sums are read and written once a chunk, so large ones need long chunks too.

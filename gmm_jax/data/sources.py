@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from gmm_jax.core.device import on_cpu
 from gmm_jax.core.estep import Rows
 from gmm_jax.data import blocks, cluster, limits
 from gmm_jax.data.tiles import tile_order, tile_rows
@@ -74,10 +75,6 @@ def by_gaps(absent: np.ndarray) -> list[np.ndarray]:
     return [rows for kind in range(len(steps) + 1) if len(rows := np.flatnonzero(kinds == kind))]
 
 
-def _on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
-
-
 def _room() -> float:
     """Free bytes on the host, or on its accelerators if they have fewer."""
     stats = [device.memory_stats() or {} for device in jax.local_devices()]
@@ -115,7 +112,7 @@ class Source:
             isinstance(values, np.memmap) or size > _room() / 4
         )
         self.tiled = tiled and not self.streamed
-        self.spans = blocks.spans(own, blocks.block_rows(values, None if _on_cpu() else 2**28))
+        self.spans = blocks.spans(own, blocks.block_rows(values, None if on_cpu() else 2**28))
         devices = jax.local_devices()
         spread = len(devices) > 1 and len(own) >= LEAST_ROWS_A_DEVICE * len(devices)
         self.mesh = Mesh(devices, "rows") if spread else None
@@ -139,7 +136,7 @@ class Source:
         if self.tiled and parts and not np.isnan(complete := x[parts[0]]).any():
             parts[0] = np.arange(len(x))[parts[0]][tile_order(complete, tile_rows(len(self)))]
         pieces = ([a if a is None else a[part] for a in (x, weights, labels)] for part in parts)
-        turn = x.shape[1] > WIDE and not self.streamed and self.mesh is None and _on_cpu()
+        turn = x.shape[1] > WIDE and not self.streamed and self.mesh is None and on_cpu()
         block = tuple(self._place(self.mesh, piece, turn) for piece in pieces)
         if not self.streamed:
             self._held[index] = block

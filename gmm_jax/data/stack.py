@@ -42,7 +42,7 @@ class Stack:
             weights = None if weights is None else weights[order]
         sizes = np.bincount(codes, minlength=count)
         totals = sizes.astype(float) if weights is None else np.bincount(codes, weights, count)
-        table = replace(data.table, values=np.asarray(values), notes=(), extras={})
+        table = replace(data.table, values=np.ascontiguousarray(values), notes=(), extras={})
         return cls(
             table, weights, np.cumsum(sizes) - sizes, sizes, totals, bool(data.absent.any()), dtype
         )

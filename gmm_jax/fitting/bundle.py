@@ -47,3 +47,11 @@ class Bundle:
             (matrix := self.matrices[kind])[:, begin:end].reshape(len(matrix), *shape)
             for kind, begin, end, shape in self.places
         )
+
+
+def bundled(runs: Any) -> Bundle:
+    return runs if isinstance(runs, Bundle) else Bundle.of(runs)
+
+
+def opened(runs: Any) -> Any:
+    return runs.open() if isinstance(runs, Bundle) else runs

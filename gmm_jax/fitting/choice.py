@@ -126,7 +126,7 @@ class _Grid:
                     self.best[i] = self.best[i] if run is None else run
 
     def begin(self) -> None:
-        """In many columns, rotating families cost the most, so their other starts wait until `borrow`."""
+        """In many columns, rotating families cost the most, so their other starts wait."""
         self._owed = {i for i, p in enumerate(self.problems) if p.family.rotates and p.dims > SMALL}
         self.improve(
             lambda i: _once(

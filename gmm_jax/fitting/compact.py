@@ -55,7 +55,7 @@ def _as_one_function(function: Callable[..., T], *args: Any) -> tuple[T, jax.Arr
 
 
 def run_by_run(function: Callable[..., Any], jit: Callable[..., Any]) -> Callable[..., Any]:
-    """``function`` as `Program.on_bundles` calls it. ``jit`` makes the first argument static.
+    """``function`` as `Program` calls it. ``jit`` makes the first argument static.
 
     The loop over runs stays outside the mark, which later jaxlibs ignore around large arrays.
     """

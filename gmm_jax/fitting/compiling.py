@@ -8,8 +8,9 @@ from typing import Any, Generic, TypeVar
 import jax
 import numpy as np
 
+from gmm_jax.core.device import on_cpu
 from gmm_jax.fitting import compact
-from gmm_jax.fitting.bundle import Bundle
+from gmm_jax.fitting.bundle import Bundle, bundled, opened
 
 T = TypeVar("T")
 CPU_OPTIONS: dict[str, Any] = {
@@ -40,6 +41,14 @@ class Style(Enum):
     # See `compact`.
     compact = auto()
 
+    def hold(self, runs: Any) -> Any:
+        """A pytree or a bundle of runs, as programs of this style take and return them."""
+        return bundled(runs) if self is Style.compact else opened(runs)
+
+    def unless_compact(self, other: "Style") -> "Style":
+        """Runs that are compact in one program are so in all."""
+        return self if self is Style.compact else other
+
 
 STYLE_OPTIONS: dict[Style, dict[str, Any]] = {
     Style.plain: {},
@@ -54,7 +63,7 @@ STYLE_OPTIONS: dict[Style, dict[str, Any]] = {
 @functools.cache
 def _options(style: Style) -> dict[str, Any] | None:
     """None if the backend refuses the style. XLA drops options freely. They only affect speed."""
-    if jax.default_backend() != "cpu":
+    if not on_cpu():
         return None
     options = CPU_OPTIONS | STYLE_OPTIONS[style]
     try:
@@ -70,7 +79,7 @@ def _wants_inline() -> bool:
     callback that is never reached, unless that would keep them out of a persistent cache."""
     settings = jax.config.values
     return (
-        jax.default_backend() == "cpu"
+        on_cpu()
         and jax.device_count() == 1
         and settings.get("jax_cpu_enable_async_dispatch", False)
         and not settings.get("jax_compilation_cache_dir")
@@ -98,7 +107,7 @@ class Program(Generic[T]):
     """`jax.jit` for the host, put off until the first call so that import starts no backend.
 
     The first ``static`` arguments are constants. A program for runs takes ``stacked`` trees of
-    them next, and returns a tuple of such trees.
+    them next, and returns a tuple of such trees: see `Style.hold`.
     """
 
     def __init__(self, function: Callable[..., T], static: int, stacked: int) -> None:
@@ -116,16 +125,16 @@ class Program(Generic[T]):
         return _jit(self.function, tuple(range(self._static)), options)
 
     def __call__(self, *args: Any, style: Style = Style.plain) -> T:
-        return self._compiled(style)(*args)
-
-    def on_bundles(self, *args: Any, style: Style) -> tuple[Bundle, ...]:
-        """A call whose runs go in and out as bundles on the host. Only this can be compact."""
-        constants, stacks = args[: self._static], args[self._static : self._end]
-        shared = args[self._end :]
+        constants, shared = args[: self._static], args[self._end :]
+        stacks = tuple(map(style.hold, args[self._static : self._end]))
         if style is Style.compact:
             return self._compiled(style)(constants, stacks, *shared)
-        trees = (bundle.open() for bundle in stacks)
-        return tuple(map(Bundle.of, self._compiled(style)(*constants, *trees, *shared)))
+        return self._compiled(style)(*constants, *stacks, *shared)
+
+    def on_bundles(self, *args: Any, style: Style) -> tuple[Bundle, ...]:
+        """A call whose runs come back as bundles on the host, whatever the style."""
+        found: Any = self(*args, style=style)
+        return tuple(map(bundled, found))
 
 
 def program(static: int = 0, stacked: int = 0) -> Callable[[Callable[..., T]], Program[T]]:

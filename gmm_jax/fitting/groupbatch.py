@@ -1,12 +1,12 @@
 """Fit many small data sets as one batch of runs, each on its own stretch of one table."""
 
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Float
 
+from gmm_jax.core.device import on_cpu
 from gmm_jax.core.families import Family, family_named
 from gmm_jax.core.model import Model
 from gmm_jax.core.params import Params
@@ -77,7 +77,7 @@ def fit_together(
             solve(starter, *starter.cored(places, first, MORE_STARTS))
 
     # A few rows may lack a direction that the whole group has.
-    for most in [k * max(48, 8 * dims)] * (k > 1) + [rows.sizes.max()]:
+    for most in [k * max(48, 8 * dims)] * (k > 1) + [rows.sizes.max(initial=1)]:
         spread(partial(fit_piece, most), _pieces(rows, groups, most, k, count), cores())
         groups = groups[np.isinf(reached[groups]) & (rows.sizes[groups] > most)]
 
@@ -86,7 +86,7 @@ def _pieces(rows: Stack, groups: Numbers, most: int, k: int, tries: int) -> list
     """Even shares for the threads, each within a factor of 8 in size to bound the padding."""
     groups, dims = groups[np.argsort(-rows.sizes[groups], kind="stable")], len(rows.table.columns)
     sizes, pieces = np.minimum(rows.sizes[groups], most), []
-    room = CELLS_AT_ONCE * (1 if jax.default_backend() == "cpu" else 32)
+    room = CELLS_AT_ONCE * (1 if on_cpu() else 32)
     for like in np.unique(classes := np.log2(sizes[:1] / sizes) // 3):
         members = groups[classes == like]
         each = (sizes[classes == like][0] + ROWS_A_GROUP) * (dims + k)
@@ -106,11 +106,10 @@ def _tasks(
     penalty = options.guard(scaling, np.ones(k), unit)
     model = Model(points, jax.tree.map(lambda a: np.full(len(each), a), family), penalty, totals)
     tol, fewest = budget.tol * each, fewest_rows(family, dims) * each
-    ends: Any = budget.max_passes * each, tol, scaling.floor, fewest, unit, tol > 0, rivals
+    passes = budget.max_passes * each
+    rules = Rules(passes, tol, scaling.floor, fewest, unit, tol > 0, rivals, PATIENCE * each)
     own = {"start": begins, "stop": begins + sizes, "shift": scaling.shift, "scale": scaling.scale}
-    return build_tasks(
-        model, SHORT_MEMORY, Rules(*ends, PATIENCE * each), points, 0, own=own, stacked=True
-    )
+    return build_tasks(model, SHORT_MEMORY, rules, points, 0, own=own, stacked=True)
 
 
 def _fits(

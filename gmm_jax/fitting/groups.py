@@ -75,8 +75,8 @@ def fit_groups(
     """Fit ``k`` Gaussians to each group. ``by`` is a column's name, or one key a row.
 
     Small groups are fitted together, each as the best sound run of ``seeds`` starts. By default
-    that is one start, and up to four unless its components are plainly apart. A group that is
-    large, has a constant or collinear column, or gets no sound run goes through `fit` alone.
+    that is one start, and up to four if its fit looks wrong. A group that is large, has a constant
+    or collinear column, or gets no sound run goes through `fit` alone.
     """
     if refused:
         raise ValueError(

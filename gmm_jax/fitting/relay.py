@@ -11,54 +11,40 @@ from gmm_jax.core.planning import Shape
 from gmm_jax.data import cluster
 from gmm_jax.data.sources import Block, Source, portion
 from gmm_jax.fitting import programs
-from gmm_jax.fitting.bundle import Bundle
-from gmm_jax.fitting.compiling import Program, Style
+from gmm_jax.fitting.bundle import Bundle, bundled, opened
+from gmm_jax.fitting.compiling import Style
 from gmm_jax.fitting.monitor import Status
 from gmm_jax.fitting.runtime import spread
 from gmm_jax.fitting.schedule import LONGEST_CALL
 
 
 class Leg:
-    """One batch of runs. Between steps they stay as their programs take them: in bundles if those
-    are compact, and otherwise on the device."""
+    """One batch of runs. Between steps they stay as their programs return them."""
 
     def __init__(
         self, plan: Plan, style: Style, accuracy: np.ndarray, tasks: Bundle, runs: Bundle
     ) -> None:
-        self.plan, self._style, opened = plan, style, runs.open()
-        self._compact = style is Style.compact
-        size = 1 + sum(leaf[0].size for leaf in jax.tree.leaves(opened.point))
-        self.sums = np.zeros((len(opened.status), size), opened.passes.dtype)
-        self._tasks, self._accuracy = jax.device_put((self._held(tasks.open()), accuracy))
-        self._progress: tuple[Any, list[np.ndarray]] = self._held(opened), []
+        self.plan, self._style, begun = plan, style, runs.open()
+        size = 1 + sum(leaf[0].size for leaf in jax.tree.leaves(begun.point))
+        self.sums = np.zeros((len(begun.status), size), begun.passes.dtype)
+        self._tasks, self._accuracy = jax.device_put((style.hold(tasks), accuracy))
+        self._progress: tuple[Any, list[np.ndarray]] = runs, []
         # A step of runs marked as ended changes nothing, and gives the first pass its constants.
-        ended = replace(opened, status=opened.status + Status.budget)
-        self._scorer = self._step(self._held(ended))[2]
-
-    def _held(self, tree: Any) -> Any:
-        return Bundle.of(tree) if self._compact else tree
-
-    def _array(self, held: Any) -> np.ndarray:
-        return held.open() if self._compact else np.asarray(held)
-
-    def _call(self, program: Program[Any], style: Style, *args: Any) -> Any:
-        if self._compact:
-            return program.on_bundles(*args, style=Style.compact)
-        return program(*args, style=style)
+        self._scorer = self._step(replace(begun, status=begun.status + Status.budget))[2]
 
     def _step(self, runs: Any) -> Any:
-        arguments = self._tasks, runs, self._held(self.sums), self._accuracy
-        return self._call(programs.step_from_sums, Style.plain, *arguments)
+        arguments = self._tasks, runs, self.sums, self._accuracy
+        return programs.step_from_sums(*arguments, style=self._style.unless_compact(Style.plain))
 
     def add_up(self, mesh: Any, rows: Rows) -> np.ndarray:
-        arguments = self.plan, mesh, self._scorer, rows
-        return self._array(self._call(programs.partial_sums, self._style, *arguments)[0])
+        (sums,) = programs.partial_sums(self.plan, mesh, self._scorer, rows, style=self._style)
+        return np.asarray(opened(sums))
 
     def step(self) -> bool:
         """Use up ``sums``. Returns whether any run goes on."""
         runs, lines = self._progress
         runs, found, self._scorer = self._step(runs)
-        line = self._array(found)
+        line = np.asarray(opened(found))
         self._progress, self.sums = (runs, [*lines, line[:, :3]]), np.zeros_like(self.sums)
         return bool((line[:, 3] == Status.running).any())
 
@@ -66,7 +52,7 @@ class Leg:
     def progress(self) -> tuple[Bundle, list[np.ndarray]]:
         """The runs, and their new lines of the trace."""
         runs, lines = self._progress
-        return runs if self._compact else Bundle.of(runs), lines
+        return bundled(runs), lines
 
 
 class Job(NamedTuple):

@@ -13,12 +13,14 @@ import jax
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from gmm_jax.core.device import has_float64, on_cpu
+
 T = TypeVar("T")
 
 
 def widest() -> np.dtype:
-    """The dtype of parameters and sums. TPUs have no fast float64."""
-    return np.dtype("float32" if jax.default_backend() == "tpu" else "float64")
+    """The dtype of parameters and sums."""
+    return np.dtype("float64" if has_float64() else "float32")
 
 
 _blas_owner, _thread = threading.Lock(), threading.local()
@@ -59,7 +61,7 @@ def precision() -> Iterator[None]:
 @functools.cache
 def cores() -> int:
     """How many programs are worth running at once. One XLA loop over small chunks uses one core."""
-    if jax.default_backend() != "cpu":
+    if not on_cpu():
         return 1
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 

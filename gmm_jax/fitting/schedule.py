@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
+from gmm_jax.core.device import on_cpu
 from gmm_jax.core.estep import Plan
 from gmm_jax.core.lifted import lifts_squares
 from gmm_jax.core.planning import FEW_ROWS, Shape
@@ -49,7 +49,7 @@ def power_of_two(n: float) -> int:
 def _width(shape: Shape, rows: int, runs: int, work: Work) -> int:
     """Lanes share a chunk's features, and share the fixed cost of each operation."""
     step = shape.seconds(rows)
-    if jax.default_backend() != "cpu":
+    if not on_cpu():
         return min(power_of_two(runs), power_of_two(0.02 / step), 1024)
     if work is Work.groups:
         return min(power_of_two(3e-5 / step), 64)
@@ -124,7 +124,7 @@ class Schedule:
     def forgets(self) -> bool:
         """Whether a guarded solver starts afresh in each call. Most short runs end within one, and
         copying their state in and out would cost more than their steps."""
-        short = self.work is not Work.runs and self.rows <= FEW_ROWS and not self.split
+        short = self.work is not Work.runs and self.rows <= FEW_ROWS
         return short and self.steps(self.width, 2**20) == self.most_steps
 
     def plan(self, rung: int, width: int) -> Plan:
@@ -139,14 +139,12 @@ class Schedule:
 
     def split_style(self, plan: Plan) -> Style:
         """How a piece of a split pass is compiled. Float64 is slow without the library."""
-        if self.style is Style.compact:
-            return self.style
         shape = self.shape
         squares = shape.layout == "full" and lifts_squares(
             plan.lanes * shape.components, shape.dims
         )
         large = plan.lifted and squares and shape.features > 512 and plan.dtype == "float32"
-        return Style.unaided if large else Style.serial
+        return self.style.unless_compact(Style.unaided if large else Style.serial)
 
     def accuracy(self, rung: int) -> np.ndarray:
         plan = self.plan(rung, 1)

@@ -1,0 +1,65 @@
+import numpy as np
+import pytest
+from reference import moments_of
+from scipy.stats import kstest
+
+import gmm_jax as gj
+from gmm_jax.fitting import search
+from gmm_jax.fitting.misfit import misfit
+from gmm_jax.fitting.tasks import Budget
+
+
+def one_gaussian(z):
+    sets, _, dims = z.shape
+    scales = np.broadcast_to(np.eye(dims), (sets, 1, dims, dims))
+    params = gj.Params(np.zeros((sets, 1)), np.zeros((sets, 1, dims)), scales)
+    return misfit(params, z, np.ones(z.shape[:2]))[:, 0]
+
+
+@pytest.mark.parametrize("dims", [1, 2, 7])
+def test_misfit_is_standard_normal_for_a_gaussian_and_large_for_two(dims):
+    rng = np.random.default_rng(dims)
+    z = rng.normal(size=(400, 1000, dims))
+    assert kstest(one_gaussian(z), "norm").pvalue > 1e-3
+    z[..., 0] = (z[..., 0] + rng.choice([-2, 2], z.shape[:2])) / 5**0.5
+    assert np.mean(one_gaussian(z) > search.MISFIT) > 0.95
+
+
+def test_a_mixture_that_is_right_is_not_searched_further(monkeypatch):
+    rng = np.random.default_rng(0)
+    labels = rng.integers(3, size=9000)
+    x = rng.normal(size=(9000, 2)) + np.array([[0, 0], [2.2, 0], [0, 9]])[labels]
+    rounds, drive = [], search.drive
+    monkeypatch.setattr(search, "drive", lambda *a: rounds.append(1) or drive(*a))
+    fit = gj.fit(x, 3)
+    assert len(rounds) == 1
+    best = gj.fit(x, 3, init=moments_of(x, labels))
+    assert fit.log_likelihood == pytest.approx(best.log_likelihood, abs=0.02)
+
+
+def test_the_search_goes_on_if_its_winner_collapses_while_converging(monkeypatch):
+    rng = np.random.default_rng(0)
+    x = np.r_[rng.normal(size=100), rng.normal(6, 1, 100), np.full(12, 0.5)]
+    doomed = gj.Params.from_moments([0.9, 0.1], [3, 0.5], [10, 0.01])
+    assert gj.fit(x, init=doomed, max_passes=0).sound and not gj.fit(x, init=doomed).sound
+
+    def misled(problem, seed, best):
+        if best is None:
+            yield problem.given(doomed), Budget(0)
+        else:
+            yield from search.explore(problem, seed, best)
+
+    monkeypatch.setattr("gmm_jax.fitting.finishing.explore", misled)
+    fit = gj.fit(x, 2)
+    assert fit.status == "converged"
+    np.testing.assert_allclose(fit.params.means[:, 0], [0, 6], atol=0.3)
+
+
+def test_a_run_that_outlasts_a_call_keeps_climbing_to_the_optimum():
+    x = np.random.default_rng(0).normal(size=(40 * 1000, 1))
+    fits = gj.fit_groups(x, 3, np.arange(40).repeat(1000))
+    group = max(fits, key=lambda name: fits[name].passes)
+    fit, rows = fits[group], x.reshape(40, -1)[group]
+    assert fit.passes > 64 and np.diff(fit.trace.objective).min() > -1e-12
+    more = gj.fit(rows, init=fit.params, solver="em", max_passes=1000, tol=0)
+    assert more.log_likelihood - fit.log_likelihood < 1e-6 * len(rows)
