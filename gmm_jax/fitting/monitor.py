@@ -157,8 +157,7 @@ def advance(
     shrinking = coarse | (lift <= jnp.maximum(calm_lift, 1e-15))
     # Where no row is in doubt, one M step lands on the optimum itself.
     landed = (calm == 1) & (lift <= 1e-14) & (run.calm_lift > 1e-8) & ~coarse
-    needed = jnp.where(coarse, 10, jnp.where(lift <= calm_lift / 4, 2, 3))
-    converged = (calm >= needed) & shrinking | landed
+    converged = (calm >= jnp.where(coarse, 10, 3)) & shrinking | landed
 
     collapsed = jnp.where(better, collapsed, run.collapsed) | fell_in
     lost = jnp.where(finite, 0, run.lost + 1)
