@@ -40,7 +40,7 @@ def test_a_mixture_that_is_right_is_not_searched_further(monkeypatch):
 def test_the_search_goes_on_if_its_winner_collapses_while_converging(monkeypatch):
     rng = np.random.default_rng(0)
     x = np.r_[rng.normal(size=100), rng.normal(6, 1, 100), np.full(12, 0.5)]
-    doomed = gj.Params.from_moments([0.9, 0.1], [3, 0.5], [10, 0.01])
+    doomed = gj.Params.from_moments([0.9, 0.1], [3, 0.5], [10, 4e-4])
     assert gj.fit(x, init=doomed, max_passes=0).sound and not gj.fit(x, init=doomed).sound
 
     def misled(problem, seed, best):

@@ -152,7 +152,7 @@ class Moves:
         if doomed is not None:
             loss[doomed] = -np.inf
         k, ways = len(loss), gain.argmax(1)
-        cheap, rich = np.argsort(loss), np.argsort(-gain.max(1))
+        cheap, rich = np.argsort(loss, kind="stable"), np.argsort(-gain.max(1))
         # Two components that would merge with each other are one candidate.
         place, partners = np.argsort(cheap), self.removals.partners
         cheap = np.array(

@@ -62,4 +62,7 @@ def _merging(params: Params, gamma: ByRow, share: Shares) -> tuple[np.ndarray, P
     apiece = x_log_x(weights) - weights * np.log(params.widths).sum(1) - x_log_x(gamma) @ share
     together = x_log_x(both) - both * np.log(merged.widths).sum(1)
     together -= x_log_x(gamma + gamma[other]) @ share
-    return other, merged, apiece + apiece[other] - together
+    fall = apiece + apiece[other] - together
+    # A mutual pair must tie exactly, or rounding, and so the order of the rows, would steer moves.
+    mutual = other[other] == np.arange(len(other))
+    return other, merged, np.where(mutual, np.minimum(fall, fall[other]), fall)
