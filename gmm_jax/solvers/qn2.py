@@ -63,18 +63,6 @@ class QN2(Guarded):
 
     def step(self, model: Model, state: State, stats: Stats) -> tuple[State, Params]:
         guard, accepted = state.guard.judge(model, stats)
-        state = state._replace(guard=guard, steps=state.steps + 1)
-        # The first steps are EM's, and say little about the curvature near the end.
-        return lax.cond(
-            state.steps >= PLAIN_STEPS,
-            lambda: self._aim(model, state, stats, accepted),
-            lambda: (state, guard.fallback),
-        )
-
-    def _aim(
-        self, model: Model, state: State, stats: Stats, accepted: Array
-    ) -> tuple[State, Params]:
-        guard = state.guard
         point, target = stats.params, guard.fallback
         slopes = jnp.stack([chart.pull(point, target), chart.encode(point, target)])
         newest = jnp.concatenate([state.step[None], state.slopes - slopes])
@@ -97,12 +85,12 @@ class QN2(Guarded):
 
         failures = jnp.where(accepted, 0, state.failures + 1)
         worthwhile = (step * gradient).sum() > jnp.maximum((em_step * gradient).sum() / 4, 0)
-        bold = (state.steps > PLAIN_STEPS) & (failures < 2) & worthwhile
+        bold = (state.steps >= PLAIN_STEPS) & (failures < 2) & worthwhile
         # Restoring a family's constraints can cost as much as the M step.
         trial = lax.cond(bold, lambda: model.restore(chart.decode(base, step)), lambda: base)
         guard, point = guard.offer(bold, trial)
         step = jnp.where(bold, step, em_step)
-        return State(guard, base, slopes, step, history, products, state.steps, failures), point
+        return State(guard, base, slopes, step, history, products, state.steps + 1, failures), point
 
 
 def _direction(slopes: Slopes, history: History, products: Float[Array, "memory memory"]) -> Vector:
