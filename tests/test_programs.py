@@ -146,3 +146,13 @@ def test_overlapping_calls_leave_blas_as_they_found_it():
 def test_xla_still_knows_the_options_that_the_speed_rests_on():
     for style in Style.plain, Style.compact:
         assert bool(compiling._options(style)) == (jax.default_backend() == "cpu")
+
+
+def test_threads_that_first_call_a_program_at_once_share_one_compilation(monkeypatch):
+    traces, together, jit = [], threading.Barrier(2, timeout=30), compiling._jit
+    program = compiling.program()(lambda x: traces.append(None) or x + 1)
+    monkeypatch.setattr(compiling, "_jit", lambda *args: (together.wait(), jit(*args))[1])
+    with runtime.precision():
+        for compiled in runtime.spread(program._compiled, [Style.plain] * 2, 2):
+            assert compiled(np.ones(1)) == 2
+    assert len(traces) == 1

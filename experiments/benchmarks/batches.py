@@ -52,7 +52,8 @@ def _groups(count: int, dims: int, k: int, options: Options) -> dict[str, Any]:
     fits = zip(found["ours"].values(), found["theirs"], parts, strict=True)
     gap = np.array([a.log_likelihood / len(part) - b.score(part) for a, b, part in fits])
     ends = {"higher": int((gap > 1e-3).sum()), "lower": int((gap < -1e-3).sum())}
-    return {"groups": count, "D": dims, "K": k} | times | ends
+    once = race(partial(gj.fit_groups, x, k, by, seeds=1), theirs, options)["×"]
+    return {"groups": count, "D": dims, "K": k} | times | ends | {"× with seeds=1": once}
 
 
 def groups(options: Options) -> None:
