@@ -242,3 +242,13 @@ def test_a_closed_pipe_is_quiet_and_the_cache_is_private_or_unused(model, tmp_pa
         assert (child.stderr.read(), child.wait()) == (b"", 141)
     if usable:
         assert (home / "gmm-jax").stat().st_mode & 0o777 == 0o700 and os.listdir(home / "gmm-jax")
+
+
+def test_a_redirected_table_is_utf8_whatever_the_locale(tmp_path):
+    names = ["größe", "高さ"]
+    frame = pd.read_csv(gj.dataset("faithful")).set_axis(names, axis=1)
+    gj.fit(frame, 2).save(tmp_path / "m.gmm")
+    command = [sys.executable, "-m", "gmm_jax", "sample", tmp_path / "m.gmm", "-n", "2"]
+    env = os.environ | {"PYTHONIOENCODING": "cp1252", "XDG_CACHE_HOME": str(tmp_path)}
+    done = subprocess.run(command, env=env, capture_output=True, check=True)
+    assert done.stdout.decode().splitlines()[0].split(",")[:2] == names

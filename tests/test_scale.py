@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import optax
@@ -16,7 +17,7 @@ import pytest
 from reference import groups, log_density
 
 import gmm_jax as gj
-from gmm_jax.data import blocks, sources
+from gmm_jax.data import blocks, limits, sources
 from gmm_jax.fitting.checkpoint import digest
 
 SOLVERS = ["em", "qn2", "adam", "lbfgs"]
@@ -178,3 +179,14 @@ def test_a_checkpoint_knows_an_optax_optimiser_by_its_settings(path, tmp_path, m
     makers = [partial(optax.sgd, momentum=m) for m in (0.1, 0.9)]
     makers += [lambda rate: optax.adam(rate), lambda rate: optax.lion(rate)]
     assert len({digest(gj.solvers.Optax(maker)) for maker in makers}) == 4
+
+
+def test_the_memory_cap_of_a_parent_control_group_is_heeded(monkeypatch):
+    files = {
+        "/proc/self/cgroup": "0::/job/step\n",
+        "/sys/fs/cgroup/job/step/memory.max": "max\n",
+        "/sys/fs/cgroup/job/memory.max": "1000000\n",
+    }
+    monkeypatch.setattr(Path, "read_text", lambda path: files.get(path.as_posix(), "max"))
+    with pytest.raises(ValueError, match=r"0\.0 GB is free"):
+        limits.need_memory(2**27, "the result", "")
