@@ -118,14 +118,14 @@ class Schedule:
     @property
     def most_steps(self) -> int:
         """The length of a call's trace, which is copied whether it is used or not."""
-        return 256 if self.work is Work.runs else 64
+        return 256 if self.work in (Work.runs, Work.search) else 64
 
     @property
     def forgets(self) -> bool:
         """Whether a guarded solver starts afresh in each call. Most short runs end within one, and
         copying their state in and out would cost more than their steps."""
-        short = self.work is not Work.runs and self.rows <= FEW_ROWS
-        return short and self.steps(self.width, 2**20) == self.most_steps
+        short = self.work is Work.search or (self.work is not Work.runs and self.rows <= FEW_ROWS)
+        return short and self.steps(self.width, 2**20) >= 64
 
     def plan(self, rung: int, width: int) -> Plan:
         lifted, dtype = self.ladder[rung]
