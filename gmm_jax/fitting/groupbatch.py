@@ -62,6 +62,9 @@ def fit_together(
             raise KeyboardInterrupt
         return places[best], won.params
 
+    def unsound(starter: Starter) -> Numbers:
+        return np.flatnonzero(np.isinf(reached[starter.groups]))
+
     def fit_piece(most: int, piece: Numbers) -> None:
         starter = Starter(rows, piece, most, k, row, seed)
         if not len(places := np.arange(len(starter.groups))):
@@ -73,7 +76,9 @@ def fit_together(
             places = np.delete(places, fitted[starter.trusted(fitted, params)])
         if len(places) and count > 1:
             solve(starter, *starter.further(places, first, range(1, count)))
-        if len(places := np.flatnonzero(np.isinf(reached[starter.groups]))):
+        if len(places := unsound(starter)) and count < len(KINDS):
+            solve(starter, *starter.further(places, first, range(count, len(KINDS))))
+        if len(places := unsound(starter)):
             solve(starter, *starter.cored(places, first, MORE_STARTS))
 
     # A few rows may lack a direction that the whole group has.

@@ -42,6 +42,11 @@ def responsibilities(
     return gamma / total, scores, top + np.log(total)
 
 
+def log_density(params: Params, z: Float[np.ndarray, "rows dims"]) -> Float[np.ndarray, " rows"]:
+    """Less a constant."""
+    return responsibilities(params, lengths(whitened(params, z.mT[None])))[2][0]
+
+
 def moments(dims: int) -> int:
     """How many numbers `misfit` tests in each component."""
     return (dims + 1) * (dims + 2) // 2

@@ -152,21 +152,7 @@ class Moves:
         if doomed is not None:
             loss[doomed] = -np.inf
         k, ways = len(loss), gain.argmax(1)
-        cheap, rich = np.argsort(loss, kind="stable"), np.argsort(-gain.max(1))
-        # Two components that would merge with each other are one candidate.
-        place, partners = np.argsort(cheap), self.removals.partners
-        cheap = np.array(
-            [
-                c
-                for c in cheap
-                if not (
-                    partners[c] >= 0
-                    and partners[partners[c]] == c
-                    and place[partners[c]] < place[c]
-                    and k > 2
-                )
-            ]
-        )
+        cheap, rich = self.removals._replace(loss=loss).candidates(), np.argsort(-gain.max(1))
         ranks = sorted(np.ndindex(min(len(cheap), 12), min(k, 12)), key=sum)
         by_rank = [(cheap[i], rich[j]) for i, j in ranks]
         # The estimates are rough, so take turns between trusting their sizes and only their order.

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Float, Int
 
@@ -26,6 +27,22 @@ class Removals(NamedTuple):
         partners, merged, merging = _merging(params, gamma, share)
         partners[merging > dropping] = -1
         return cls(np.minimum(dropping, merging), partners, merged)
+
+    def candidates(self) -> Int[np.ndarray, " candidates"]:
+        """The least missed first. Two that would merge with each other count once."""
+        order, other = np.argsort(self.loss, kind="stable"), self.partners
+        place = np.argsort(order)
+        second = (other >= 0) & (other[other] == np.arange(len(other))) & (place[other] < place)
+        return order[~second[order]] if len(order) > 2 else order
+
+    def without(self, params: Params, component: int) -> Params:
+        """The smaller mixture, with a factor for each component."""
+        scales = np.broadcast_to(params.scales, self.merged.scales.shape)
+        parts = [np.array(a) for a in (params.log_weights, params.means, scales)]
+        if (heir := self.partners[component]) >= 0:
+            for part, union in zip(parts, jax.tree.leaves(self.merged), strict=True):
+                part[heir] = union[component]
+        return Params(*(np.delete(part, component, 0) for part in parts))
 
 
 def _dropping(params: Params, scores: ByRow, gamma: ByRow, share: Shares) -> np.ndarray:

@@ -6,7 +6,6 @@ searches of many models can share each batch of runs.
 
 from collections.abc import Generator, Sequence
 from dataclasses import replace
-from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,8 @@ import numpy as np
 from gmm_jax.core.params import Params
 from gmm_jax.data.sampling import thinned
 from gmm_jax.fitting.driver import Outcome, Watch, drive
-from gmm_jax.fitting.misfit import misfit, moments
+from gmm_jax.fitting.misfit import log_density, misfit, moments
+from gmm_jax.fitting.moves import Moves
 from gmm_jax.fitting.problem import Problem
 from gmm_jax.fitting.runtime import pick, stack
 from gmm_jax.fitting.schedule import Schedule
@@ -62,13 +62,20 @@ def against(best: Outcome, budget: Budget) -> Budget:
     return replace(budget, rival=best.objective[0] - REAL_GAIN) if best.sound[0] else budget
 
 
-def looks_right(problem: Problem, point: Params) -> bool:
-    """Whether every component is Gaussian, as far as enough rows can tell."""
-    ground, enough = problem.ground, 20 * problem.k * moments(problem.dims)
-    if len(ground.sample.x) < enough:
+def looks_right(problem: Problem, moves: Moves, worth: float) -> bool:
+    """Whether enough rows show that every component is Gaussian, and adds ``worth`` nats a row."""
+    ground, point, removals = problem.ground, moves.params, moves.removals
+    enough = problem.k * max(20 * moments(problem.dims), 1000)
+    if len(ground.sample.x) < enough or removals.loss.min() < worth / 2:
         return False
-    rows = thinned(ground.scaling.z, ground.sample.weights, max(2 * enough, 2**13), far=False)
-    return bool(misfit(point, *rows).max() < MISFIT)
+    z, weights = thinned(ground.scaling.z, ground.sample.weights, max(enough, 2**13), far=False)
+    if misfit(point, z, weights).max() > MISFIT:
+        return False
+    # The estimates of loss come from too few rows to settle a close case.
+    doubts = [c for c in removals.candidates() if removals.loss[c] < 5 * worth]
+    own = log_density(point, z) if doubts else 0
+    smaller = (log_density(removals.without(point, c), z) for c in doubts)
+    return all(np.average(own - other, weights=weights) > worth for other in smaller)
 
 
 def explore(problem: Problem, seed: int, best: Outcome | None = None) -> Search:
@@ -99,16 +106,15 @@ def explore(problem: Problem, seed: int, best: Outcome | None = None) -> Search:
         if not np.isfinite(best.objective[0]):
             return
         point = pick(best.params, 0)
-        if moves is None:
-            moves, right = problem.moves(point, rng), cache(partial(looks_right, problem, point))
+        moves = moves or problem.moves(point, rng)
         least = rows * moves.removals.loss.min()
         if best.sound[0]:
             if unanimous and best.status[0] == "converged" and moves.hopeless:
                 return
             # Where the mixture is right, a move could only fit noise. A component that does no
             # more than that gets one round to find a small cluster.
-            looked = gain <= TELLING_GAIN and rows >= 1000 * problem.k
-            if level < 4 and (least > chance or looked) and right():
+            worth = chance / rows if gain > TELLING_GAIN else -np.inf
+            if level < 4 and tried <= count and looks_right(problem, moves, worth):
                 return
         doomed = None if best.sound[0] else suspects(problem, point)
         trials = [best.params, *moves.propose(count, tried, doomed)]
