@@ -68,6 +68,7 @@ def fit_grid(
         for _ in range(2):
             grid.borrow()
             grid.contend()
+        grid.revive()
         watch.progress.stage = "converging models"
         return grid.converge(budget)
     except KeyboardInterrupt:

@@ -32,10 +32,9 @@ from gmm_jax.fitting.tasks import SHORT_MEMORY, Budget
 TRIAL = Budget(15, tol=1e-2)
 LENDERS = 3
 CONTENDERS = 6
-# In nats a row: more than other starts have been seen to add to a model's first ones.
+# In nats a row: how far a model might climb past itself, the best at its K, and the leader.
 WITHIN_REACH = 1.0
-# Passes in which a model with a collapsed component may recover.
-LAST_CHANCE = 40
+LAST_CHANCE = Budget(40, tol=1e-2)
 
 
 class Group(NamedTuple):
@@ -130,8 +129,9 @@ class Grid:
         """Try each model from the best others at its K, and from its own K − 1 with a split."""
         lent: dict[int, list[tuple[int, Params]]] = {}
         before, heights = list(self.best), [self.height(i) for i in range(len(self.best))]
-        lead = min(map(self.score, range(len(self.best))))
-        for i in sorted(range(len(self.problems)), key=self.score):
+        ranked = sorted(range(len(self.problems)), key=self.score)
+        lead = self.score(ranked[0])
+        for i in ranked:
             problem = self.problems[i]
             if (
                 np.isfinite(self.score(i))
@@ -144,8 +144,8 @@ class Grid:
         def search_for(i: int) -> Search | None:
             problem = self.problems[i]
             offers = lent.get(problem.k, [])
-            hope = max([self.height(i), *(heights[j] for j, _ in offers[:1])]) + WITHIN_REACH
-            if problem.k == 1 or (np.isfinite(self.height(i)) and self.score(i, hope) > lead):
+            hope = max(heights[j] for j in (i, ranked[0], *dict(offers[:1]))) + WITHIN_REACH
+            if problem.k == 1 or (np.isfinite(heights[i]) and self.score(i, hope) > lead):
                 return None
             points = [pick(self.fresh(problem), slice(1, None))] * (i in self._owed)
             self._owed.discard(i)
@@ -176,10 +176,23 @@ class Grid:
             lambda i: explore(self.problems[i], self.seed, self.best[i]) if i in ranked else None
         )
 
+    def revive(self) -> None:
+        """Give the collapsed models a longer trial. Some would never converge."""
+        self.improve(
+            lambda i: (
+                None
+                if (run := self.best[i]) is None or run.sound[0]
+                else _once(run.params, LAST_CHANCE)
+            )
+        )
+
     def _last_task(self, i: int, budget: Budget) -> Task:
+        problem, run = self.problems[i], self.best[i]
         most = 0 if self.interrupted else budget.max_passes
-        left = replace(budget, max_passes=most if self.best[i].sound[0] else min(most, LAST_CHANCE))
-        return self.problems[i].tasks(self.solver, self.best[i].params, left, rough=most > 0)
+        most = min(most, 1) if problem.ground.sample.whole and not run.sound[0] else most
+        return problem.tasks(
+            self.solver, run.params, replace(budget, max_passes=most), rough=most > 0
+        )
 
     def converge(self, budget: Budget) -> list[Fit]:
         fits: dict[int, Fit] = {}
