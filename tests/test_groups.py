@@ -98,6 +98,7 @@ def test_a_short_budget_and_ctrl_c_are_not_called_converged(monkeypatch):
         ({"by": [1, 2]}, "one key for each of 272"),
         ({"by": "site"}, 'no column "site"'),
         ({"by": np.arange(272)}, "no group could be fitted"),
+        ({"by": np.full(272, np.nan)}, "272 rows with no group"),
         ({"by": np.zeros(272), "prior": gj.Prior()}, "prior="),
     ],
 )

@@ -118,7 +118,7 @@ def fit_groups(
         reasons.setdefault(reason, []).append(names[i])
     notes = [f"No fit for group {listed(some)}: {why}." for why, some in reasons.items()]
     if not fits:
-        raise ValueError(f"no group could be fitted. {' '.join(notes[:3])}")
+        raise ValueError(f"no group could be fitted. {' '.join(notes[:3] or data.notes)}")
     return Groups(
         {names[i]: fits[i] for i in sorted(fits)},
         {names[i]: failed[i] for i in sorted(failed)},

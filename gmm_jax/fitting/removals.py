@@ -38,11 +38,15 @@ class Removals(NamedTuple):
     def without(self, params: Params, component: int) -> Params:
         """The smaller mixture, with a factor for each component."""
         scales = np.broadcast_to(params.scales, self.merged.scales.shape)
-        parts = [np.array(a) for a in (params.log_weights, params.means, scales)]
-        if (heir := self.partners[component]) >= 0:
-            for part, union in zip(parts, jax.tree.leaves(self.merged), strict=True):
+        heir = self.partners[component]
+
+        def smaller(part: np.ndarray, union: np.ndarray) -> np.ndarray:
+            part = np.array(part)
+            if heir >= 0:
                 part[heir] = union[component]
-        return Params(*(np.delete(part, component, 0) for part in parts))
+            return np.delete(part, component, 0)
+
+        return jax.tree.map(smaller, Params(params.log_weights, params.means, scales), self.merged)
 
 
 def _dropping(params: Params, scores: ByRow, gamma: ByRow, share: Shares) -> np.ndarray:
