@@ -104,7 +104,10 @@ class Schedule:
         light = 2**11 // (width * shape.components * (shape.features + shape.dims))
         if compact:
             style = Style.compact
-            most = 256 if work is Work.groups else min(power_of_two(2 * light), 64)
+            most = min(power_of_two(2 * light), 64)
+            if work is Work.groups:
+                # As many as leave time for 64 steps each: see `forgets`.
+                most = min(power_of_two(LONGEST_CALL / step / 128), 256)
             depth = min(power_of_two(runs if tiny else runs / cores()), most)
         else:
             style = Style.hasty if tiny else Style.serial if work is Work.grid else Style.plain
