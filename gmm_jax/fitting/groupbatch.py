@@ -1,5 +1,6 @@
 """Fit many small data sets as one batch of runs, each on its own stretch of one table."""
 
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -40,6 +41,7 @@ def fit_together(
 ) -> None:  # fmt: skip
     """Put each group's best sound fit so far in ``fits``, where it survives Ctrl-C."""
     row, dims = family_named(family), len(rows.table.columns)
+    budget = replace(budget, patience=PATIENCE)
     exact, complete = Precision(rows.dtype, rows.dtype), not rows.gaps
     schedule = Schedule.choose(Shape.within(row, k, dims), 128, exact, 1024, Work.groups, complete)
     reached, count = np.full(len(rows.sizes), -np.inf), len(KINDS) if seeds is None else seeds
@@ -111,8 +113,8 @@ def _tasks(
     penalty = options.guard(scaling, np.ones(k), unit)
     model = Model(points, jax.tree.map(lambda a: np.full(len(each), a), family), penalty, totals)
     tol, fewest = budget.tol * each, fewest_rows(family, dims) * each
-    passes = budget.max_passes * each
-    rules = Rules(passes, tol, scaling.floor, fewest, unit, tol > 0, rivals, PATIENCE * each)
+    passes, patience = budget.max_passes * each, budget.patience * each
+    rules = Rules(passes, tol, scaling.floor, fewest, unit, tol > 0, rivals, patience)
     own = {"start": begins, "stop": begins + sizes, "shift": scaling.shift, "scale": scaling.scale}
     return build_tasks(model, SHORT_MEMORY, rules, points, 0, own=own, stacked=True)
 

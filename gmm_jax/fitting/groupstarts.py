@@ -11,7 +11,7 @@ from gmm_jax.data.scaling import Scaling
 from gmm_jax.data.stack import Numbers, Stack
 from gmm_jax.data.survey import survey
 from gmm_jax.fitting import starts
-from gmm_jax.fitting.misfit import gaps, misfit, moments
+from gmm_jax.fitting.misfit import gaps, misfit, moment_count
 from gmm_jax.fitting.runtime import pick, stack
 
 KINDS = ("kmeans++", "rescaled", "sphered", "random-rows")
@@ -101,6 +101,6 @@ class Starter:
         dims, fewest = fits.means.shape[2], fits.weights.min(1) * self._sizes[places]
         apart = (gaps(fits, fits.means) + APART * np.eye(self._k) >= APART).all((1, 2))
         trusted = apart & (fewest > 2 * dims + 2)
-        close = np.flatnonzero(~apart & (fewest > 1.5 * moments(dims)))
+        close = np.flatnonzero(~apart & (fewest > 1.5 * moment_count(dims)))
         trusted[close] = misfit(pick(fits, close), *self._rows(places[close])).max(1) < SUSPECT
         return trusted

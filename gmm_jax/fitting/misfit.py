@@ -47,7 +47,7 @@ def log_density(params: Params, z: Float[np.ndarray, "rows dims"]) -> Float[np.n
     return responsibilities(params, lengths(whitened(params, z.mT[None])))[2][0]
 
 
-def moments(dims: int) -> int:
+def moment_count(dims: int) -> int:
     """How many numbers `misfit` tests in each component."""
     return (dims + 1) * (dims + 2) // 2
 
@@ -76,6 +76,6 @@ def misfit(
     second = (white * (members * (window - slopes[2]))[..., None, :]) @ white.mT
     uneven = (second**2).sum((-2, -1)) - np.trace(second, 0, -2, -1) ** 2 / dims
     total = np.stack([mass**2, (first**2).sum((-2, -1)), uneven / 2], -1) @ (1 / variances)
-    freedom, rows = moments(dims) - 1, (members**2).sum(-1) + 1e-300
+    freedom, rows = moment_count(dims) - 1, (members**2).sum(-1) + 1e-300
     # Wilson and Hilferty's cube root.
     return (np.cbrt(total / rows / freedom) - 1 + 2 / (9 * freedom)) * np.sqrt(4.5 * freedom)

@@ -144,11 +144,12 @@ def steps(
             return i + 1, runs, trace.at[:, i].set(lines)
 
         trace = jnp.full((width, most, 3), jnp.nan, runs.passes.dtype)
-        if not (runs.state is None and isinstance(tasks.solver, Guarded)):
-            return lax.while_loop(unfinished, all_step, (0, pair[1], trace))[1:]
-        fresh = _each(Run.with_state)(pair[1], pair[0])
-        _, ended, trace = lax.while_loop(unfinished, all_step, (0, fresh, trace))
-        return replace(ended, state=None, point=tasks.solver.safe_point(ended.state)), trace
+        forgets = runs.state is None and isinstance(tasks.solver, Guarded)
+        begun = _each(Run.with_state)(pair[1], pair[0]) if forgets else pair[1]
+        _, ended, trace = lax.while_loop(unfinished, all_step, (0, begun, trace))
+        if forgets:
+            ended = replace(ended, state=None, point=tasks.solver.safe_point(ended.state))
+        return ended, trace
 
     lanes = len(runs.status)
     units = jax.tree.map(lambda a: a.reshape(lanes // width, width, *a.shape[1:]), (tasks, runs))

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from gmm_jax.core.params import Params
 from gmm_jax.data.scaling import triangular
@@ -32,7 +32,7 @@ class Removals(NamedTuple):
         """The least missed first. Two that would merge with each other count once."""
         order, other = np.argsort(self.loss, kind="stable"), self.partners
         place = np.argsort(order)
-        second = (other >= 0) & (other[other] == np.arange(len(other))) & (place[other] < place)
+        second = (other >= 0) & _mutual(other) & (place[other] < place)
         return order[~second[order]] if len(order) > 2 else order
 
     def without(self, params: Params, component: int) -> Params:
@@ -47,6 +47,10 @@ class Removals(NamedTuple):
             return np.delete(part, component, 0)
 
         return jax.tree.map(smaller, Params(params.log_weights, params.means, scales), self.merged)
+
+
+def _mutual(partners: Int[np.ndarray, " components"]) -> Bool[np.ndarray, " components"]:
+    return partners[partners] == np.arange(len(partners))
 
 
 def _dropping(params: Params, scores: ByRow, gamma: ByRow, share: Shares) -> np.ndarray:
@@ -85,5 +89,4 @@ def _merging(params: Params, gamma: ByRow, share: Shares) -> tuple[np.ndarray, P
     together -= x_log_x(gamma + gamma[other]) @ share
     fall = apiece + apiece[other] - together
     # A mutual pair must tie exactly, or rounding, and so the order of the rows, would steer moves.
-    mutual = other[other] == np.arange(len(other))
-    return other, merged, np.where(mutual, np.minimum(fall, fall[other]), fall)
+    return other, merged, np.where(_mutual(other), np.minimum(fall, fall[other]), fall)

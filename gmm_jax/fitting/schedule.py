@@ -23,6 +23,8 @@ COMPILING = 1.5
 TINY_STEP = 2e-5
 WAKING_A_THREAD = 2e-4
 SPLITTING = 8e-4
+# Most runs of a search, a grid or groups end within this many steps.
+SHORT_RUN = 64
 
 
 class Work(Enum):
@@ -106,8 +108,8 @@ class Schedule:
             style = Style.compact
             most = min(power_of_two(2 * light), 64)
             if work is Work.groups:
-                # As many as leave time for 64 steps each: see `forgets`.
-                most = min(power_of_two(LONGEST_CALL / step / 128), 256)
+                # As many as leave time for a short run each, though rounded up: see `forgets`.
+                most = min(power_of_two(LONGEST_CALL / step / (2 * SHORT_RUN)), 256)
             depth = min(power_of_two(runs if tiny else runs / cores()), most)
         else:
             style = Style.hasty if tiny else Style.serial if work is Work.grid else Style.plain
@@ -121,14 +123,14 @@ class Schedule:
     @property
     def most_steps(self) -> int:
         """The length of a call's trace, which is copied whether it is used or not."""
-        return 256 if self.work in (Work.runs, Work.search) else 64
+        return 256 if self.work in (Work.runs, Work.search) else SHORT_RUN
 
     @property
     def forgets(self) -> bool:
         """Whether a guarded solver starts afresh in each call. Most short runs end within one, and
         copying their state in and out would cost more than their steps."""
         short = self.work is Work.search or (self.work is not Work.runs and self.rows <= FEW_ROWS)
-        return short and self.steps(self.width, 2**20) >= 64
+        return short and self.steps(self.width, 2**20) >= SHORT_RUN
 
     def plan(self, rung: int, width: int) -> Plan:
         lifted, dtype = self.ladder[rung]

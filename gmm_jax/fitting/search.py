@@ -13,7 +13,7 @@ import numpy as np
 from gmm_jax.core.params import Params
 from gmm_jax.data.sampling import thinned
 from gmm_jax.fitting.driver import Outcome, Watch, drive
-from gmm_jax.fitting.misfit import log_density, misfit, moments
+from gmm_jax.fitting.misfit import log_density, misfit, moment_count
 from gmm_jax.fitting.moves import Moves
 from gmm_jax.fitting.problem import Problem
 from gmm_jax.fitting.runtime import pick, stack
@@ -65,7 +65,7 @@ def against(best: Outcome, budget: Budget) -> Budget:
 def looks_right(problem: Problem, moves: Moves, worth: float) -> bool:
     """Whether enough rows show that every component is Gaussian, and adds ``worth`` nats a row."""
     ground, point, removals = problem.ground, moves.params, moves.removals
-    enough = problem.k * max(20 * moments(problem.dims), 1000)
+    enough = problem.k * max(20 * moment_count(problem.dims), 1000)
     if len(ground.sample.x) < enough or removals.loss.min() < worth / 2:
         return False
     z, weights = thinned(ground.scaling.z, ground.sample.weights, max(enough, 2**13), far=False)
