@@ -137,3 +137,21 @@ def test_groups_with_fewer_clusters_than_components_are_sound():
     groups = gj.fit_groups(x, 2, np.arange(300).repeat(60))
     assert set(groups.table["status"]) == {"converged"}
     assert min(fit.params.weights.min() for fit in groups.values()) * 60 > 1.5
+
+
+def test_a_converged_group_gains_under_tol_from_a_thousand_em_steps():
+    rng = np.random.default_rng(5)
+    x = rng.normal(size=(60, 100)) + rng.uniform(0, 6, (60, 1)) * (np.arange(100) % 2)
+    for i, fit in gj.fit_groups(x.ravel(), 2, np.arange(60).repeat(100), seeds=1).items():
+        more = gj.fit(x[i], solver="em", init=fit.params, max_passes=1000, tol=0)
+        assert fit.status == "converged"
+        assert more.log_likelihood - fit.log_likelihood < 100 * 1e-6
+
+
+def test_a_cluster_too_small_for_its_columns_needs_no_fit_of_its_own(monkeypatch):
+    rng = np.random.default_rng(0)
+    centres = np.array([[-6.0], [6], [0]]) * np.ones(6) + [[0], [0], [1]] * np.eye(6)[0] * 12
+    x = np.concatenate([centres.repeat([70, 70, 4], 0) + rng.normal(size=(144, 6))] * 5)
+    monkeypatch.setattr("gmm_jax.fitting.groups.fit", None)
+    groups = gj.fit_groups(x + rng.normal(size=x.shape) / 3, 3, np.arange(5).repeat(144))
+    assert [fit.sound for fit in groups.values()] == [True] * 5

@@ -62,13 +62,15 @@ def survey(
 
     # At the typical gap between neighbours, the values would span this. Unlike the standard
     # deviation, it ignores the empty space between far components.
-    gaps = np.full(d.shape, np.inf)
-    np.subtract(ordered[..., 1:], ordered[..., :-1], out=gaps[..., 1:])
-    gaps[~(gaps > 0)] = np.inf
+    gaps = np.empty(d.shape)
+    np.subtract(ordered.ravel()[1:], ordered.ravel()[:-1], out=gaps.ravel()[:-1])
+    gaps[..., -1] = np.inf
     gaps.sort(-1)
-    count = (gaps == np.inf).argmax(-1)
-    typical = np.take_along_axis(gaps, np.maximum(count - 1, 0)[..., None] // 2, -1)[..., 0]
+    ties = (gaps > 0).argmax(-1)
+    count = (gaps == np.inf).argmax(-1) - ties
+    at = np.stack([ties, ties + np.maximum(count - 1, 0) // 2], -1)
+    grain, typical = np.moveaxis(np.take_along_axis(gaps, at, -1), -1, 0)
     std = np.where(count > 0, std, 1)
     spread = np.minimum(typical * (count + 1), std)
     d /= std[..., None]
-    return Survey(low + offset, std, spread, gaps[..., 0], d.mT, share)
+    return Survey(low + offset, std, spread, grain, d.mT, share)

@@ -1,5 +1,7 @@
 """Fit many small data sets as one batch of runs, each on its own stretch of one table."""
 
+import threading
+from collections import deque
 from dataclasses import replace
 from functools import partial
 
@@ -18,7 +20,7 @@ from gmm_jax.fitting import options
 from gmm_jax.fitting.driver import Outcome, Watch, drive
 from gmm_jax.fitting.endings import ENDINGS, in_stable_order
 from gmm_jax.fitting.groupstarts import KINDS, Starter
-from gmm_jax.fitting.monitor import Rules, Task
+from gmm_jax.fitting.monitor import Task
 from gmm_jax.fitting.progress import Progress
 from gmm_jax.fitting.result import Fit, Trace
 from gmm_jax.fitting.runtime import cores, pick, spread
@@ -33,6 +35,8 @@ ROWS_A_GROUP = 200
 MORE_STARTS = 12
 # A slow run that wins in the end seldom wins more than noise on so few rows.
 PATIENCE = 10
+# Longer runs may be crossing a plateau, where one calm step proves nothing.
+BRISK = 8.0
 
 
 def fit_together(
@@ -41,10 +45,19 @@ def fit_together(
 ) -> None:  # fmt: skip
     """Put each group's best sound fit so far in ``fits``, where it survives Ctrl-C."""
     row, dims = family_named(family), len(rows.table.columns)
-    budget = replace(budget, patience=PATIENCE)
+    budget = replace(budget, patience=PATIENCE, brisk=BRISK)
     exact, complete = Precision(rows.dtype, rows.dtype), not rows.gaps
     schedule = Schedule.choose(Shape.within(row, k, dims), 128, exact, 1024, Work.groups, complete)
     reached, count = np.full(len(rows.sizes), -np.inf), len(KINDS) if seeds is None else seeds
+    wins: deque[tuple[Numbers, Scaling, Outcome]] = deque()
+    lock = threading.Lock()
+
+    def hand_over() -> None:
+        """Making a `Fit` holds the GIL, so it is left to the thread that finishes first."""
+        with lock:
+            while wins:
+                fits.update(_fits(rows, *wins[0], family))
+                wins.popleft()
 
     def solve(starter: Starter, places: Numbers, points: Params) -> tuple[Numbers, Params]:
         """Returns the places that gained a better fit, and those fits."""
@@ -52,14 +65,14 @@ def fit_together(
             return places, points
         owners, scaling = starter.groups[places], starter.scaling(places)
         tasks = _tasks(rows, owners, scaling, points, row, budget, reached[owners])
-        progress.stage = f"{len(fits):,} of {len(rows.sizes):,} groups fitted"
+        progress.stage = f"{np.isfinite(reached).sum():,} of {len(rows.sizes):,} groups fitted"
         outcome = drive(rows.source, tasks, schedule, Watch(progress))
         best = outcome.ranking()
         best = best[np.unique(owners[best], return_index=True)[1]]
         best = best[outcome.sound[best] & (outcome.objective[best] > reached[owners[best]])]
         owners, won = owners[best], pick(outcome, best)
         reached[owners] = won.objective + REAL_GAIN
-        fits.update(_fits(rows, owners, starter.scaling(places[best]), won, family))
+        wins.append((owners, starter.scaling(places[best]), won))
         if outcome.interrupted:
             raise KeyboardInterrupt
         return places[best], won.params
@@ -82,11 +95,15 @@ def fit_together(
             solve(starter, *starter.further(places, first, range(count, len(KINDS))))
         if len(places := unsound(starter)):
             solve(starter, *starter.cored(places, first, MORE_STARTS))
+        hand_over()
 
-    # A few rows may lack a direction that the whole group has.
-    for most in [k * max(48, 8 * dims)] * (k > 1) + [rows.sizes.max(initial=1)]:
-        spread(partial(fit_piece, most), _pieces(rows, groups, most, k, count), cores())
-        groups = groups[np.isinf(reached[groups]) & (rows.sizes[groups] > most)]
+    try:
+        # A few rows may lack a direction that the whole group has.
+        for most in [k * max(48, 8 * dims)] * (k > 1) + [rows.sizes.max(initial=1)]:
+            spread(partial(fit_piece, most), _pieces(rows, groups, most, k, count), cores())
+            groups = groups[np.isinf(reached[groups]) & (rows.sizes[groups] > most)]
+    finally:
+        hand_over()
 
 
 def _pieces(rows: Stack, groups: Numbers, most: int, k: int, tries: int) -> list[Numbers]:
@@ -107,14 +124,15 @@ def _tasks(
     rows: Stack, owners: Numbers, scaling: Scaling, points: Params, family: Family, budget: Budget,
     rivals: Float[np.ndarray, " runs"],
 ) -> Task:  # fmt: skip
-    each, (k, dims) = np.ones(len(owners)), points.means.shape[1:]
+    k, dims = points.means.shape[1:]
     begins, sizes, totals = rows.begins[owners], rows.sizes[owners], rows.totals[owners]
     unit = np.minimum(totals / sizes, 1)
     penalty = options.guard(scaling, np.ones(k), unit)
-    model = Model(points, jax.tree.map(lambda a: np.full(len(each), a), family), penalty, totals)
-    tol, fewest = budget.tol * each, fewest_rows(family, dims) * each
-    passes, patience = budget.max_passes * each, budget.patience * each
-    rules = Rules(passes, tol, scaling.floor, fewest, unit, tol > 0, rivals, patience)
+    model = Model(points, family, penalty, totals)
+    rules = replace(budget.rules(scaling.floor, fewest_rows(family, dims), unit), rival=rivals)
+    model, rules = jax.tree.map(
+        lambda a: a if np.ndim(a) else np.full(len(owners), a), (model, rules)
+    )
     own = {"start": begins, "stop": begins + sizes, "shift": scaling.shift, "scale": scaling.scale}
     return build_tasks(model, SHORT_MEMORY, rules, points, 0, own=own, stacked=True)
 

@@ -7,6 +7,7 @@ from jaxtyping import Bool
 
 from gmm_jax.core.families import Family
 from gmm_jax.core.params import Params
+from gmm_jax.data import blocks
 from gmm_jax.data.scaling import Scaling
 from gmm_jax.data.stack import Numbers, Stack
 from gmm_jax.data.survey import survey
@@ -19,6 +20,8 @@ KINDS = ("kmeans++", "rescaled", "sphered", "random-rows")
 APART = 4
 # A `misfit` that one Gaussian component in ten reaches by chance.
 SUSPECT = 1.3
+# A poor start costs far more than a careful one: it converges slowly, and then needs others.
+TRIES = 5
 
 
 class Starter:
@@ -60,7 +63,8 @@ class Starter:
             return stream(*shape).repeat(len(floor), 0)
 
         kind, (z, weights) = KINDS[run % len(KINDS)], rows
-        return starts.make(kind, z, weights, self._k, self._layout, floor, random, None, 2, units)
+        shape = self._k, self._layout, floor
+        return starts.make(kind, z, weights, *shape, random, units=units, rounds=2, tries=TRIES)
 
     def first(self) -> Params:
         """A start for every group."""
@@ -81,7 +85,8 @@ class Starter:
         return places[np.nonzero(fresh)[1]], pick(stack(made[1:]), fresh.ravel())
 
     def cored(self, places: Numbers, first: Params, count: int) -> tuple[Numbers, Params]:
-        """``count`` starts each, with the lightest component moved to a narrow core at some row.
+        """``count`` starts each, with the lightest component moved to some row. It takes the
+        shape of the component there, and from all to a hundredth of its volume.
         They may stay sound where all usual starts slide on to a few outliers."""
         (z, weights), each = self._rows(places), np.arange(len(places) * count)
         uniform = starts.streams(self._seed, range(1))(count).repeat(len(places), 0)
@@ -89,9 +94,9 @@ class Starter:
         points = pick(first, places := places.repeat(count))
         host = gaps(points, centres[:, None])[..., 0].argmin(1)
         moved = each, points.logits.argmin(1)
-        points.logits[moved], points.means[moved] = points.logits[each, host] - 2, centres
+        points.logits[moved], points.means[moved] = points.logits[each, host], centres
         if points.scales.shape[1] > 1:
-            narrowing = np.resize(np.geomspace(2, 10, count), len(each))
+            narrowing = np.resize(np.geomspace(1, 100, count), len(each)) ** (1 / z.shape[2])
             points.scales[moved] = (points.scales[each, host].T / narrowing).T
         return places, points
 
@@ -102,5 +107,8 @@ class Starter:
         apart = (gaps(fits, fits.means) + APART * np.eye(self._k) >= APART).all((1, 2))
         trusted = apart & (fewest > 2 * dims + 2)
         close = np.flatnonzero(~apart & (fewest > 1.5 * moment_count(dims)))
-        trusted[close] = misfit(pick(fits, close), *self._rows(places[close])).max(1) < SUSPECT
+        each = self._k * dims * self._weights.shape[1]
+        for span in blocks.spans(range(len(close)), max(2**17 // each, 1)):
+            some = close[span]
+            trusted[some] = misfit(pick(fits, some), *self._rows(places[some])).max(1) < SUSPECT
         return trusted

@@ -38,6 +38,7 @@ class Rules:
     is under ``floor``, or if it weighs less than ``fewest`` rows of weight ``unit``.
 
     A run gives up if ``patience`` more steps like its last would not pass the objective ``rival``.
+    It converges after three calm steps, or after one if it has taken under ``brisk`` passes.
     A ``rough_start`` is left to the first M step to bring into the family, and cannot be the best.
     """
 
@@ -49,6 +50,7 @@ class Rules:
     stop_on_collapse: Bool[Any, ""]
     rival: Float[Any, ""]
     patience: Float[Any, ""]
+    brisk: Float[Any, ""]
     rough_start: Bool[Any, ""] | None = None
 
 
@@ -157,7 +159,8 @@ def advance(
     shrinking = coarse | (lift <= jnp.maximum(calm_lift, 1e-15))
     # Where no row is in doubt, one M step lands on the optimum itself.
     landed = (calm == 1) & (lift <= 1e-14) & (run.calm_lift > 1e-8) & ~coarse
-    converged = (calm >= jnp.where(coarse, 10, 3)) & shrinking | landed
+    needed = jnp.where(coarse, 10, jnp.where(run.passes < rules.brisk, 1, 3))
+    converged = (calm >= needed) & shrinking | landed
 
     collapsed = jnp.where(better, collapsed, run.collapsed) | fell_in
     lost = jnp.where(finite, 0, run.lost + 1)

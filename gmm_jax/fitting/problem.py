@@ -19,7 +19,7 @@ from gmm_jax.data.checks import Dataset
 from gmm_jax.fitting import options, starts
 from gmm_jax.fitting.driver import Outcome, Watch, drive
 from gmm_jax.fitting.ground import SURVEY_ROWS, Ground, check_size, choose_precision, sample_size
-from gmm_jax.fitting.monitor import Rules, Task
+from gmm_jax.fitting.monitor import Task
 from gmm_jax.fitting.moves import Moves
 from gmm_jax.fitting.runtime import precision, stack
 from gmm_jax.fitting.schedule import Schedule, Work
@@ -135,9 +135,8 @@ class Problem:
         for first in range(0, len(runs), batch):
             some = runs[first : first + batch]
             zs, ws, centres = (copies(a, len(some)) for a in (z, weights, known))
-            made.append(
-                starts.make(init, zs, ws, *shape, starts.streams(seed, some), centres, rounds)
-            )
+            random = starts.streams(seed, some)
+            made.append(starts.make(init, zs, ws, *shape, random, known=centres, rounds=rounds))
         return stack(made)
 
     def given(self, init: Any) -> Params:
@@ -192,14 +191,10 @@ class Problem:
             self.prior or self.ridge or (self.fixed is not None and self.fixed.covariances.all())
         )
         floor = scaled.floor * (1 if self.fixed is None or not self.fixed.covariances.any() else 0)
-        fewest = 0.0 if bounded else float(fewest_rows(family, self.dims))
-        stops, rough = budget.stop_on_collapse and budget.tol > 0, rough and family.constrained
+        rules = budget.rules(floor, 0 if bounded else fewest_rows(family, self.dims), unit)
         # The kernel for spheres cannot score a start of another shape.
-        rough &= not self.shape.spherical
-        ends = float(budget.max_passes), float(budget.tol)
-        rules = Rules(
-            *ends, floor, fewest, unit, stops, float(budget.rival), budget.patience, rough
-        )
+        rough &= family.constrained and not self.shape.spherical
+        rules = replace(rules, rough_start=rough)
         points = padded(points, self.shape)
         return build_tasks(model, solver, rules, points, seed, first)
 

@@ -19,6 +19,8 @@ Weights = Float[np.ndarray, "sets rows"]
 Random = Callable[..., np.ndarray]
 KINDS = ("kmeans++", "random-rows", "random-responsibilities")
 PURSUITS = 4
+# As in scikit-learn.
+TRIES = 2
 # In widths.
 SAME_PLACE = 0.5
 
@@ -60,13 +62,14 @@ def _nearest(x: Extended, centres: Points) -> Labels:
 
 
 def _seed_centres(
-    x: Extended, w: Weights, k: int, random: Random, greedy: bool, known: Points | None
+    x: Extended, w: Weights, k: int, random: Random, tries: int, known: Points | None
 ) -> Points:
-    """Greedy k-means++ (Arthur and Vassilvitskii 2007), or else distinct rows at random.
+    """Greedy k-means++ (Arthur and Vassilvitskii 2007), which keeps the best of ``tries`` + log K
+    rows for each centre. Without tries, distinct rows at random.
 
     Rows of ``known`` that are not NaN are centres already.
     """
-    uniform, sets = random(k, 2 + int(np.log(k)) if greedy else 1), np.arange(len(x))
+    uniform, sets = random(k, tries + int(np.log(k)) if tries else 1), np.arange(len(x))
     centres = np.full((len(x), k, x.shape[1] - 2), np.nan) if known is None else known.copy()
     given = ~np.isnan(centres[0, :, 0])
     closest = _distances(x, centres[:, given]).min(1) if given.any() else None
@@ -74,12 +77,13 @@ def _seed_centres(
         if closest is None:
             tried = draw(x[:, :-2], w, uniform[:, j, :1])
         else:
-            odds = np.maximum(closest, 0) if greedy else closest > 1e-14 * x[:, -1]
+            odds = np.maximum(closest, 0) if tries else closest > 1e-14 * x[:, -1]
             tried = draw(x[:, :-2], w * odds, uniform[:, j])
         after = _distances(x, tried)
         after = after if closest is None else np.minimum(after, closest[:, None], out=after)
         best = (after @ w[..., None])[..., 0].argmin(-1)
         centres[:, j], closest = tried[sets, best], after[sets, best]
+        del after
     return centres
 
 
@@ -123,7 +127,10 @@ def moments(
     unit = total / np.maximum(np.count_nonzero(weights, -1), 1)
     means = members @ z / np.maximum(counts, 1e-300)[..., None]
     # Hard groups are summed about their own means, which keeps far, narrow ones exact.
-    d = z.mT - means.mT @ (members > 0).astype(float) if hard else z.mT
+    d = z.mT
+    if hard:
+        own = means.mT @ (members > 0).astype(float)
+        d = np.subtract(d, own, out=own)
     first = means * (not hard)
     if layout == "diagonal":
         scatter = members @ (d**2).mT - counts[..., None] * first**2
@@ -156,7 +163,7 @@ def _pursue(z: Points, w: Weights, k: int, random: Random, rounds: int) -> Label
     few = _extended(z @ np.concatenate([np.linalg.eigh(pull @ z)[1][..., : k + 1], skew], -1))
     tries, between = [], []
     for _ in range(PURSUITS):
-        labels = _lloyd(few, w, _seed_centres(few, w, k, random, True, None), 3)
+        labels = _lloyd(few, w, _seed_centres(few, w, k, random, TRIES, None), 3)
         tries.append(_lloyd(x, w, _centres(x, w, labels, np.zeros_like(z[:, :k])), rounds))
         centres = _centres(x, w, tries[-1], np.zeros_like(z[:, :k]))
         between.append(((centres**2).sum(-1) * _members(tries[-1], w, k).sum(-1)).sum(1))
@@ -183,7 +190,8 @@ def around(z: Points, w: Weights, centres: Points, layout: str, floor: np.ndarra
 
 def make(
     kind: str, z: Points, w: Weights, k: int, layout: str, floor: np.ndarray, random: Random,
-    known: Points | None = None, rounds: int = 10, units: np.ndarray | None = None,
+    *, known: Points | None = None, units: np.ndarray | None = None, rounds: int = 10,
+    tries: int = TRIES,
 ) -> Params:  # fmt: skip
     """One of `KINDS`, or k-means in other units. "sphered" whitens, which finds long parallel
     groups, and "pursuit" does that in many columns. "rescaled" divides the columns by ``units``."""
@@ -191,7 +199,7 @@ def make(
         shares = random(k, z.shape[1])
         return moments(z, shares / shares.sum(1, keepdims=True) * w[:, None], layout, floor)
     if kind == "random-rows":
-        centres = _seed_centres(_extended(z), w, k, random, False, known)
+        centres = _seed_centres(_extended(z), w, k, random, 0, known)
         scales = moments(z, w[:, None], layout, floor).scales.repeat(
             1 if layout == "shared" else k, 1
         )
@@ -204,5 +212,5 @@ def make(
     if kind == "pursuit":
         return _of_labels(z, w, _pursue(space, w, k, random, rounds), k, layout, floor)
     x = _extended(space)
-    labels = _lloyd(x, w, _seed_centres(x, w, k, random, True, known), rounds)
+    labels = _lloyd(x, w, _seed_centres(x, w, k, random, tries, known), rounds)
     return _of_labels(x[:, :-2].mT if space is z else z, w, labels, k, layout, floor)

@@ -25,7 +25,7 @@ SHORT_MEMORY = QN2(memory=4)
 class Budget:
     """A run ends after ``max_passes``, or when 1,000 EM steps would gain under ``tol`` a row.
 
-    It gives up if ``patience`` more steps like its last would not pass the objective ``rival``.
+    `Rules` explains the rest.
     """
 
     max_passes: int = 2000
@@ -33,10 +33,17 @@ class Budget:
     stop_on_collapse: bool = True
     rival: float = -np.inf
     patience: float = 30.0
+    brisk: float = 0.0
 
     def __post_init__(self) -> None:
         limits.count("max_passes", self.max_passes, "passes", least=0)
         options.number("tol", self.tol)
+
+    def rules(self, floor: np.ndarray, fewest: float, unit: Any) -> Rules:
+        stops = self.stop_on_collapse and self.tol > 0
+        numbers = self.max_passes, self.tol, fewest, self.rival, self.patience, self.brisk
+        passes, tol, fewest, rival, patience, brisk = map(float, numbers)
+        return Rules(passes, tol, floor, fewest, unit, stops, rival, patience, brisk)
 
 
 def fewest_rows(family: Family, dims: int) -> int:
