@@ -26,15 +26,16 @@ from gmm_jax.fitting.search import (
     explore,
     fresh_starts,
     run_searches,
+    trial_of,
 )
 from gmm_jax.fitting.tasks import SHORT_MEMORY, Budget
 
-TRIAL = Budget(15, tol=1e-2)
+TRIAL = trial_of(15)
 LENDERS = 3
 CONTENDERS = 6
 # In nats a row: how far a model might climb past itself, the best at its K, and the leader.
 WITHIN_REACH = 1.0
-LAST_CHANCE = Budget(40, tol=1e-2)
+LAST_CHANCE = trial_of(40)
 
 
 class Group(NamedTuple):

@@ -38,7 +38,7 @@ class Rules:
     is under ``floor``, or if it weighs less than ``fewest`` rows of weight ``unit``.
 
     A run gives up if ``patience`` more steps like its last would not pass the objective ``rival``.
-    It converges after three calm steps, or after one if it has taken under ``brisk`` passes.
+    It converges after three calm steps, or after one if it has moved, in under ``brisk`` passes.
     A ``rough_start`` is left to the first M step to bring into the family, and cannot be the best.
     """
 
@@ -159,7 +159,7 @@ def advance(
     shrinking = coarse | (lift <= jnp.maximum(calm_lift, 1e-15))
     # Where no row is in doubt, one M step lands on the optimum itself.
     landed = (calm == 1) & (lift <= 1e-14) & (run.calm_lift > 1e-8) & ~coarse
-    needed = jnp.where(coarse, 10, jnp.where(run.passes < rules.brisk, 1, 3))
+    needed = jnp.where(coarse, 10, jnp.where((run.passes > 0) & (run.passes < rules.brisk), 1, 3))
     converged = (calm >= needed) & shrinking | landed
 
     collapsed = jnp.where(better, collapsed, run.collapsed) | fell_in

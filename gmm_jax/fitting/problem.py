@@ -113,7 +113,15 @@ class Problem:
         return Moves(point, z, weights, rng)
 
     @precision()
-    def starts(self, init: Any, seed: int, runs: range, rows: int = 0, rounds: int = 10) -> Params:
+    def starts(
+        self,
+        init: Any,
+        seed: int,
+        runs: range,
+        rows: int = 0,
+        rounds: int = 10,
+        tries: int = starts.TRIES,
+    ) -> Params:
         """A start for each run: of a kind in `starts.KINDS`, from at most about ``rows`` rows."""
         ground, layout = self.ground, self.family.layout
         z, weights, labels = ground.scaling.z, ground.sample.weights, ground.sample.labels
@@ -136,7 +144,9 @@ class Problem:
             some = runs[first : first + batch]
             zs, ws, centres = (copies(a, len(some)) for a in (z, weights, known))
             random = starts.streams(seed, some)
-            made.append(starts.make(init, zs, ws, *shape, random, known=centres, rounds=rounds))
+            made.append(
+                starts.make(init, zs, ws, *shape, random, known=centres, rounds=rounds, tries=tries)
+            )
         return stack(made)
 
     def given(self, init: Any) -> Params:

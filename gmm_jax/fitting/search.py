@@ -32,6 +32,14 @@ MISFIT = 3
 # Starts that settle soon, and those that find what k-means cannot but take longer.
 QUICK, BOLD = ("kmeans++", "kmeans++"), ("sphered", "random-rows")
 
+# Rows tried for each centre. A poor start costs far more than a careful one.
+TRIES = 8
+
+
+def trial_of(passes: int) -> Budget:
+    """Enough to rank runs. One that stops on a plateau can go on in the next round."""
+    return Budget(passes, tol=1e-2, brisk=np.inf)
+
 
 def effort(problem: Problem) -> int:
     """Small problems have the most optima and cost the least, so they are searched hardest."""
@@ -53,7 +61,7 @@ def fresh_starts(problem: Problem, seed: int, kinds: Sequence[str], first: int =
         rounds = int(np.clip(dims // 2, 2, 30)) if kind in ("sphered", "pursuit") else 2
         # Kurtosis stands out from chance only among about D² rows.
         rows = int(np.clip(2 * dims**2 * (kind == "pursuit"), 2048, 2**14))
-        made.append(problem.starts(kind, seed, runs, rows, rounds))
+        made.append(problem.starts(kind, seed, runs, rows, rounds, TRIES))
     return stack(made)
 
 
@@ -81,7 +89,7 @@ def looks_right(problem: Problem, moves: Moves, worth: float) -> bool:
 def explore(problem: Problem, seed: int, best: Outcome | None = None) -> Search:
     """The default search, from fresh starts or from the one run ``best``."""
     ground, rng, level = problem.ground, np.random.default_rng(seed), effort(problem)
-    trial = Budget(12 + 6 * level, tol=1e-2)
+    trial = trial_of(12 + 6 * level)
     # Where starts are dear, the bold ones wait to see whether the quick ones leave any doubt.
     staged = best is None and level < 4 and ground.sample.labels is None
     unanimous = level < 4
