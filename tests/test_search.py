@@ -63,3 +63,15 @@ def test_a_run_that_outlasts_a_call_keeps_climbing_to_the_optimum():
     assert fit.passes > 64 and np.diff(fit.trace.objective).min() > -1e-12
     more = gj.fit(rows, init=fit.params, solver="em", max_passes=1000, tol=0)
     assert more.log_likelihood - fit.log_likelihood < 1e-6 * len(rows)
+
+
+@pytest.mark.parametrize("heavy_tails", [False, True])
+def test_a_lone_start_is_trusted_only_if_it_looks_gaussian(monkeypatch, heavy_tails):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(2400, 14))
+    x /= np.sqrt(rng.gamma(3, 1 / 3, (2400, 1))) if heavy_tails else 1
+    x[::2] += 8
+    rounds, drive = [], search.drive
+    monkeypatch.setattr(search, "drive", lambda *a: rounds.append(1) or drive(*a))
+    assert gj.fit(x, 2).params.weights == pytest.approx(0.5, abs=0.01)
+    assert (len(rounds) > 1) == heavy_tails

@@ -37,20 +37,20 @@ def spaced(weights: np.ndarray | int, size: int) -> np.ndarray:
 
 def thinned(
     z: Float[np.ndarray, "rows dims"], weights: Float[np.ndarray, " rows"], size: int, far: bool
-) -> tuple[Float[np.ndarray, "size dims"], Float[np.ndarray, " size"]]:
-    """At most ``size`` of the standardised rows, with weights that stand for all.
+) -> tuple[Float[np.ndarray, "kept dims"], Float[np.ndarray, " kept"]]:
+    """At most ``size`` distinct standardised rows, with weights that stand for all.
 
     With ``far``, half of the draws go by squared distance from the mean, so that no outlier is
     missed: the lightweight coreset of Bachem, Lucic and Krause (2018).
     """
     if len(z) <= size:
         return z, weights
-    if not far:
-        return z[spaced(weights, size)], np.ones(size)
-    squares = np.einsum("nd,nd->n", z, z) + 1e-300
-    favour = 1 + squares / np.average(squares, weights=weights)
-    at = spaced(weights * favour, size)
-    return z[at], 2 / favour[at]
+    favour = np.ones(len(z))
+    if far:
+        squares = np.einsum("nd,nd->n", z, z) + 1e-300
+        favour = (1 + squares / np.average(squares, weights=weights)) / 2
+    at, counts = np.unique(spaced(weights * favour, size), return_counts=True)
+    return z.take(at, 0), counts / favour[at]
 
 
 def draw(data: Dataset, size: int) -> Sample:

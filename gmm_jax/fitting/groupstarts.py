@@ -12,8 +12,9 @@ from gmm_jax.data.scaling import Scaling
 from gmm_jax.data.stack import Numbers, Stack
 from gmm_jax.data.survey import survey
 from gmm_jax.fitting import starts
-from gmm_jax.fitting.misfit import gaps, misfit, moment_count
+from gmm_jax.fitting.misfit import misfit, moment_count
 from gmm_jax.fitting.runtime import pick, stack
+from gmm_jax.fitting.whitening import gaps
 
 KINDS = ("kmeans++", "rescaled", "sphered", "random-rows")
 # In widths. The two halves of a cluster lie under 3.5 apart.

@@ -4,47 +4,7 @@ import numpy as np
 from jaxtyping import Float
 
 from gmm_jax.core.params import Params
-
-White = Float[np.ndarray, "*sets components dims rows"]
-ByRow = Float[np.ndarray, "*sets components rows"]
-
-
-def whitened(params: Params, x: Float[np.ndarray, "*sets #components dims rows"]) -> White:
-    """Rows as each component sees them."""
-    scales, means = np.asarray(params.scales), params.means[..., None]
-    if scales.ndim < means.ndim:
-        return (x - means) / scales[..., None]
-    whitening = np.broadcast_to(np.linalg.inv(scales), (*means.shape[:-1], means.shape[-2]))
-    white = whitening @ x
-    white -= whitening @ means
-    return white
-
-
-def lengths(white: White) -> ByRow:
-    return np.einsum("...dn,...dn->...n", white, white)
-
-
-def gaps(
-    params: Params, points: Float[np.ndarray, "*sets points dims"]
-) -> Float[np.ndarray, "*sets components points"]:
-    """How far each point lies from each component, in that component's widths."""
-    return np.sqrt(lengths(whitened(params, points.mT[..., None, :, :])))
-
-
-def responsibilities(
-    params: Params, squares: ByRow
-) -> tuple[ByRow, ByRow, Float[np.ndarray, "*sets 1 rows"]]:
-    """From `lengths`. Also gives the scores and log-densities, less a constant."""
-    scores = (params.log_weights - np.log(params.widths).sum(-1))[..., None] - squares / 2
-    top = scores.max(-2, keepdims=True)
-    gamma = np.exp(np.maximum(scores - top, -200))
-    total = gamma.sum(-2, keepdims=True)
-    return gamma / total, scores, top + np.log(total)
-
-
-def log_density(params: Params, z: Float[np.ndarray, "rows dims"]) -> Float[np.ndarray, " rows"]:
-    """Less a constant."""
-    return responsibilities(params, lengths(whitened(params, z.mT[None])))[2][0]
+from gmm_jax.fitting.whitening import ByRow, White, lengths, responsibilities, whitened
 
 
 def moment_count(dims: int) -> int:
@@ -57,13 +17,21 @@ def misfit(
     z: Float[np.ndarray, "*sets rows dims"],
     weights: Float[np.ndarray, "*sets rows"],
 ) -> Float[np.ndarray, "*sets components"]:
+    """`white_misfit` of each component, on its share of these rows."""
+    squares = lengths(white := whitened(params, np.ascontiguousarray(z.mT)[..., None, :, :]))
+    return white_misfit(
+        white, squares, responsibilities(params, squares)[0] * weights[..., None, :]
+    )
+
+
+def white_misfit(
+    white: White, squares: ByRow, members: ByRow
+) -> Float[np.ndarray, "*sets components"]:
     """About standard normal for a Gaussian component, and large for one that is two, or askew.
 
     It is a χ² test of the first two moments within a Gaussian window, given those of the whole.
     A hole or a peak shows there on few rows, where skew and kurtosis would be lost in noise.
     """
-    squares = lengths(white := whitened(params, np.ascontiguousarray(z.mT)[..., None, :, :]))
-    members = responsibilities(params, squares)[0] * weights[..., None, :]
     dims = white.shape[-2]
     rate = dims**-0.5
     window, once, twice = np.exp(-rate / 2 * squares), 1 / (1 + rate), 1 / (1 + 2 * rate)

@@ -5,12 +5,14 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Int
 
 from gmm_jax.core.params import Params
 from gmm_jax.data import blocks
-from gmm_jax.fitting.misfit import lengths, responsibilities, whitened
+from gmm_jax.fitting.misfit import white_misfit
 from gmm_jax.fitting.removals import Removals
 from gmm_jax.fitting.splits import CHANCE_GAIN, Splits, find_splits
+from gmm_jax.fitting.whitening import White, lengths, responsibilities, whitened
 
 ROWS_A_COMPONENT = 128
 # Neighbourhoods to try for a planted component, and the most columns in which they are local.
@@ -37,13 +39,28 @@ class Moves:
         self._gamma, self._scores, self._log_density = found
 
     @cached_property
-    def splits(self) -> Splits:
-        (z, share), params = self._rows, self.params
+    def _drawn(self) -> tuple[Int[np.ndarray, "components drawn"], White]:
+        """Rows for each component, in order and by its responsibilities, and how it sees them."""
+        z, share = self._rows
         running = np.cumsum(self._gamma * share, 1)
         count = max(ROWS_A_COMPONENT, min(16 * z.shape[1], 2048))
         grid = (np.arange(count) + self.rng.random()) / count
         drawn = np.stack([np.searchsorted(row, grid * row[-1]) for row in running])
-        return find_splits(params, whitened(params, z[drawn].mT), params.weights * len(z), self.rng)
+        return drawn, whitened(self.params, z[drawn].mT)
+
+    @cached_property
+    def splits(self) -> Splits:
+        counts = self.params.weights * len(self._rows[0])
+        return find_splits(self.params, self._drawn[1], counts, self.rng)
+
+    @cached_property
+    def misfit(self) -> float:
+        """Of all components together, and about standard normal if they are Gaussian."""
+        drawn, white = self._drawn
+        # A row that was drawn several times counts as one heavy row.
+        repeats = np.stack([np.searchsorted(a, a, "right") - np.searchsorted(a, a) for a in drawn])
+        members = repeats * (np.diff(drawn, prepend=-1) > 0)
+        return white_misfit(white, lengths(white), members).sum() / len(white) ** 0.5
 
     @cached_property
     def removals(self) -> Removals:

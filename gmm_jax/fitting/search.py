@@ -13,13 +13,13 @@ import numpy as np
 from gmm_jax.core.params import Params
 from gmm_jax.data.sampling import thinned
 from gmm_jax.fitting.driver import Outcome, Watch, drive
-from gmm_jax.fitting.misfit import log_density, misfit, moment_count
+from gmm_jax.fitting.misfit import misfit, moment_count
 from gmm_jax.fitting.moves import Moves
 from gmm_jax.fitting.problem import Problem
 from gmm_jax.fitting.runtime import pick, stack
 from gmm_jax.fitting.schedule import Schedule
-from gmm_jax.fitting.starts import repeats
 from gmm_jax.fitting.tasks import Budget
+from gmm_jax.fitting.whitening import log_density
 
 Search = Generator[tuple[Params, Budget], Outcome, None]
 # A smaller gain a row is the same optimum, a little further converged.
@@ -65,6 +65,13 @@ def fresh_starts(problem: Problem, seed: int, kinds: Sequence[str], first: int =
     return stack(made)
 
 
+def best_start(problem: Problem, seed: int) -> Params:
+    """The best of three k-means starts, by the likelihood that their own groups would have."""
+    points = fresh_starts(problem, seed, QUICK[:1] * (3 if problem.k > 1 else 1))
+    heights = points.weights * (points.log_weights - np.log(points.widths).sum(-1))
+    return pick(points, [heights.sum(-1).argmax()])
+
+
 def against(best: Outcome, budget: Budget) -> Budget:
     """The budget for runs that matter only if they beat the one run ``best``."""
     return replace(budget, rival=best.objective[0] - REAL_GAIN) if best.sound[0] else budget
@@ -90,17 +97,16 @@ def explore(problem: Problem, seed: int, best: Outcome | None = None) -> Search:
     """The default search, from fresh starts or from the one run ``best``."""
     ground, rng, level = problem.ground, np.random.default_rng(seed), effort(problem)
     trial = trial_of(12 + 6 * level)
-    # Where starts are dear, the bold ones wait to see whether the quick ones leave any doubt.
+    # Where runs are dear, the bold starts wait to see whether one quick one leaves any doubt.
     staged = best is None and level < 4 and ground.sample.labels is None
-    unanimous = level < 4
+    unanimous = False
     if best is None:
-        kinds = QUICK[:1] if problem.k == 1 else level * (QUICK if staged else QUICK + BOLD)
-        points = fresh_starts(problem, seed, kinds)
-        if staged and len(kinds) == 2 and repeats(pick(points, [1]), [pick(points, [0])])[0]:
-            points = pick(points, [0])
+        kinds = QUICK[:1] if problem.k == 1 else level * (QUICK + BOLD)
+        points = best_start(problem, seed) if staged else fresh_starts(problem, seed, kinds)
         outcome = yield points, trial
         best = pick(outcome, outcome.ranking()[:1])
-        unanimous |= (outcome.objective > best.objective[0] - REAL_GAIN).mean() >= 0.75
+        level_with_best = outcome.objective > best.objective[0] - REAL_GAIN
+        unanimous = not staged and level_with_best.mean() >= 0.75
     if problem.k == 1 or ground.sample.labels is not None:
         return
 
@@ -117,7 +123,9 @@ def explore(problem: Problem, seed: int, best: Outcome | None = None) -> Search:
         moves = moves or problem.moves(point, rng)
         least = rows * moves.removals.loss.min()
         if best.sound[0]:
-            if unanimous and best.status[0] == "converged" and moves.hopeless:
+            # A lone start is trusted if it looks Gaussian, or once others have failed to beat it.
+            stuck = best.status[0] == "converged" and (unanimous or level < 4) and moves.hopeless
+            if stuck and (unanimous or failures or moves.misfit < MISFIT):
                 return
             # Where the mixture is right, a move could only fit noise. A component that does no
             # more than that gets one round to find a small cluster.

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from gmm_jax.core.params import Params
-from gmm_jax.fitting.misfit import gaps
+from gmm_jax.fitting.whitening import gaps
 
 Points = Float[np.ndarray, "sets rows dims"]
 Extended = Float[np.ndarray, "sets dims+2 rows"]
