@@ -1,8 +1,9 @@
 """Factorisations of stacks of small matrices.
 
 Small matrices are eliminated all at once, which is several times faster than a LAPACK call each.
-Large ones go to LAPACK one at a time, because two batched LAPACK calls at once can deadlock
-jaxlib 0.10. A matrix that is not positive definite gives NaN.
+Large ones are inverted by halves. Their other factorisations go to LAPACK one at a time, because
+two batched LAPACK calls at once can deadlock jaxlib 0.10. A matrix that is not positive definite
+gives NaN.
 """
 
 from collections.abc import Callable
@@ -21,8 +22,6 @@ Matrices = Float[Array, "*stack dims dims"]
 # The largest size that does without LAPACK.
 SMALL = 16
 MOST_SWEEPS = 30
-# A triangular solve cannot use the zeros in the inverse.
-HALVE_ABOVE = 96
 
 
 def product(a: Float[Array, "... i j"], b: Float[Array, "... j k"]) -> Float[Array, "... i k"]:
@@ -128,18 +127,14 @@ def cholesky(a: Matrices) -> Matrices:
 @jax.jit
 def invert_lower(lower: Matrices) -> Matrices:
     """The inverse of lower-triangular matrices."""
-    eye = np.eye(lower.shape[-1], dtype=lower.dtype)
-    if len(eye) <= SMALL:
-        return _eliminate_inverse(lower)
-    if len(eye) > HALVE_ABOVE:
-        return _invert_by_halves(lower)
-    return _one_at_a_time(
-        lambda one: lax.linalg.triangular_solve(one, eye, left_side=True, lower=True), lower
-    )
+    return (_eliminate_inverse if lower.shape[-1] <= SMALL else _invert_by_halves)(lower)
 
 
 def _invert_by_halves(lower: Matrices) -> Matrices:
-    """[[A, 0], [C, B]]⁻¹ = [[A⁻¹, 0], [−B⁻¹ C A⁻¹, B⁻¹]], with A and B inverted as one stack."""
+    """[[A, 0], [C, B]]⁻¹ = [[A⁻¹, 0], [−B⁻¹ C A⁻¹, B⁻¹]], with A and B inverted as one stack.
+
+    A triangular solve is slower, since it cannot use the zeros in the inverse.
+    """
     half, odd = (lower.shape[-1] + 1) // 2, lower.shape[-1] % 2
     # In an odd size, B is taken to overlap A by one row. Its inverse still ends with that of B.
     top, end = invert_lower(jnp.stack([lower[..., :half, :half], lower[..., -half:, -half:]]))

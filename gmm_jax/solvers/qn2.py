@@ -20,7 +20,8 @@ Slopes = Float[Array, "2 coordinates"]
 History = Float[Array, "memory 3 coordinates"]
 PLAIN_STEPS = 3
 LONGEST_STEP = 0.75
-HISTORY_SIZE = 2**23
+# In numbers. A history that leaves the cache slows each step, and saves hardly any.
+HISTORY_SIZE = 2**17
 
 
 class State(NamedTuple):
@@ -48,7 +49,7 @@ class QN2(Guarded):
 
     def init(self, model: Model, params: Params) -> State:
         zero, count = model.origin, jnp.zeros((), int)
-        memory = max(min(self.memory, HISTORY_SIZE // (3 * zero.size)), 2)
+        memory = min(self.memory, max(HISTORY_SIZE // (3 * zero.size), 3))
         slopes, history = (jnp.zeros((*n, zero.size), zero.dtype) for n in [(2,), (memory, 3)])
         return State(
             Guard.at(model, params),
