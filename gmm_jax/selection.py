@@ -2,12 +2,13 @@
 
 import numbers
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from jaxtyping import Float
 
 from gmm_jax.core import density
 from gmm_jax.core.families import FAMILIES, family_code, family_named
@@ -77,6 +78,7 @@ def select(
 
     ``criterion`` is "bic", "icl", "aic", or "cv": −2 × the log-likelihood in five-fold
     cross-validation. A model with a collapsed component is listed, and never beats a sound one.
+    Ctrl-C returns the models so far, and judges by BIC if cross-validation was not finished.
     """
     if (criterion := str(criterion).lower()) not in CRITERIA:
         raise ValueError(f"unknown criterion {criterion!r}: choose from {', '.join(CRITERIA)}")
@@ -107,29 +109,43 @@ def select(
     with Progress(progress) as shown:
         fits = fit_grid(data, ks, names, budget, seed, Watch(shown, saved), **options)
         # The sample stands for all the rows, at the total weight that BIC uses.
-        weight = sample.weights * max(data.total, data.rows) / sample.weights.sum()
+        weight = sample.weights * data.count / sample.weights.sum()
         table = Table(sample.x, data.table.columns)
+        slots = max(fit.k for fit in fits)
         scores = {
             "bic": [fit.bic for fit in fits],
             "aic": [fit.aic for fit in fits],
-            "icl": [fit.bic - 2 * weight @ _row_scores(fit, table, ks[-1])[:, 1] for fit in fits],
+            "icl": [fit.bic - 2 * weight @ _row_scores(fit, table, slots)[:, 1] for fit in fits],
         }
-        if criterion == "cv":
-            held_out = {(fit.family, fit.k): [] for fit in fits}  # type: dict[Any, list[float]]
-            fold = np.random.default_rng(seed).permutation(len(sample.x)) % FOLDS
-            for out in (fold == i for i in range(FOLDS)):
-                rest = checks.check(replace(table, values=sample.x[~out]), sample.weights[~out])
-                unseen = replace(table, values=sample.x[out])
-                for fit in fit_grid(rest, ks, names, budget, seed, Watch(shown), **options):
-                    if fit.status == "interrupted":
-                        raise KeyboardInterrupt
-                    held_out[fit.family, fit.k].append(
-                        weight[out] @ _row_scores(fit, unseen, ks[-1])[:, 0]
-                    )
-            scores["cv"] = [
-                -2 * sum(parts) if len(parts) == FOLDS else np.inf for parts in held_out.values()
-            ]
+        if criterion == "cv" and all(fit.status != "interrupted" for fit in fits):
+            refit = partial(
+                fit_grid, ks=ks, families=names, budget=budget, seed=seed, watch=Watch(shown)
+            )
+            try:
+                scores["cv"] = _cross_validated(
+                    fits, partial(refit, **options), table, sample.weights, weight, seed
+                )
+            except KeyboardInterrupt:
+                fits = [replace(fit, status="interrupted") for fit in fits]
+    criterion = criterion if criterion in scores else "bic"
     return Selection(best_of(fits, scores[criterion], criterion), tuple(fits), criterion, scores)
+
+
+def _cross_validated(
+    fits: list[Fit], refit: Callable[[checks.Dataset], list[Fit]], table: Table,
+    trained: Float[np.ndarray, " rows"], scored: Float[np.ndarray, " rows"], seed: int,
+) -> list[float]:  # fmt: skip
+    """−2 × each model's held-out log-likelihood. Rows have one weight to train, one to score."""
+    held_out: dict[tuple[str, int], list[float]] = {(fit.family, fit.k): [] for fit in fits}
+    fold = np.random.default_rng(seed).permutation(len(trained)) % FOLDS
+    slots = max(fit.k for fit in fits)
+    for out in (fold == i for i in range(FOLDS)):
+        unseen = replace(table, values=table.values[out])
+        for fit in refit(checks.check(replace(table, values=table.values[~out]), trained[~out])):
+            if fit.status == "interrupted":
+                raise KeyboardInterrupt
+            held_out[fit.family, fit.k].append(scored[out] @ _row_scores(fit, unseen, slots)[:, 0])
+    return [-2 * sum(parts) if len(parts) == FOLDS else np.inf for parts in held_out.values()]
 
 
 def _row_scores(fit: Fit, table: Table, slots: int) -> np.ndarray:

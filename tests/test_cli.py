@@ -4,6 +4,8 @@ import json
 import os
 import subprocess
 import sys
+import threading
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -204,6 +206,9 @@ def test_compare_runs_on_old_faithful_and_its_report_can_be_rebuilt(run, tmp_pat
     assert run("report", "results", "--out", "again")[1] == out.replace("results", "again")
     for name in "runs.csv", "report.html":
         assert (tmp_path / "again" / name).read_text() == (tmp_path / "results" / name).read_text()
+    replace(gj.load_study("again/study.gmm"), notes=("old",)).save("again/old.gmm")
+    assert "another study" in run("report", "again/old.gmm")[2]
+    assert gj.load_study("again/study.gmm").notes != ("old",)
 
 
 @pytest.mark.parametrize(
@@ -252,3 +257,42 @@ def test_a_redirected_table_is_utf8_whatever_the_locale(tmp_path):
     env = os.environ | {"PYTHONIOENCODING": "cp1252", "XDG_CACHE_HOME": str(tmp_path)}
     done = subprocess.run(command, env=env, capture_output=True, check=True)
     assert done.stdout.decode().splitlines()[0].split(",")[:2] == names
+
+
+def test_a_piped_table_is_read_whole_though_it_is_read_twice(run, frame, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with pytest.raises(ValueError, match="only once"):
+        gj.read_table(pipe)
+    text = pd.concat([frame] * 40).to_csv(index=False)
+    threading.Thread(target=pipe.write_text, args=[text], daemon=True).start()
+    got = strict(run("fit", pipe, "-k", 2, "--json", "--columns", "eruptions,waiting")[1])
+    assert got["log_likelihood"] == pytest.approx(40 * OPTIMUM, abs=0.04)
+
+
+def test_dates_can_name_groups_in_json(run, frame):
+    frame.assign(day=pd.to_datetime(["2020-01-01", "2020-01-02"] * 136)).to_parquet("d.parquet")
+    got = strict(run("fit", "d.parquet", "-k", 1, "--by", "day", "--json")[1])
+    assert [group["group"][:10] for group in got["groups"]] == ["2020-01-01", "2020-01-02"]
+
+
+def test_predict_writes_one_decimal_mark_and_can_read_its_missing_cells(run, model, tmp_path):
+    rows = "eruptions;waiting;depth;note", "3,6;79;-1.234,5;a,b", "1,8;--;2;1,2", "3,3;74;;c"
+    (tmp_path / "in.csv").write_text("\n".join(rows))
+    run("predict", model, "in.csv", "--out", "out.csv")
+    table = gj.read_table("out.csv", columns=["eruptions", "waiting", "depth"], keep="note")
+    expected = [[3.6, 79, -1234.5], [1.8, np.nan, 2], [3.3, 74, np.nan]]
+    np.testing.assert_array_equal(table.values, expected)
+    assert table.extras["note"].tolist() == ["a,b", "1,2", "c"]
+
+
+def test_unnamed_columns_taken_in_another_order_are_not_guessed(run, frame):
+    np.savetxt("bare.csv", x := frame.to_numpy(), delimiter=",")
+    fit = gj.fit(x, 2, columns=[1, 0])
+    with pytest.raises(ValueError, match="another order"):
+        fit.predict(x)
+    scores = fit.score_samples(gj.read_table(x, columns=fit.columns))
+    assert scores.sum() == pytest.approx(OPTIMUM, abs=1e-3)
+    fit.save("m.gmm")
+    assert "--columns x2 x1" in run("predict", "m.gmm", "bare.csv")[2]
+    out = run("predict", "m.gmm", "bare.csv", "--columns", "x2", "x1")[1]
+    np.testing.assert_allclose(pd.read_csv(io.StringIO(out))["log_density"], scores)

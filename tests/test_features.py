@@ -226,3 +226,26 @@ def test_labels_know_every_spelling_of_missing():
     spelled = np.array(["a", "b", "?", " N/A", "nan", "-1", "", "NULL"] * 34)
     numbered = np.array([0, 1] + [-1] * 6)[np.arange(272) % 8]
     np.testing.assert_array_equal(load(FAITHFUL, labels=spelled).labels, numbered)
+
+
+@pytest.mark.parametrize("fixed", [{"means": np.array([False, False, True])}, [False, False, True]])
+def test_a_mask_fixes_the_components_that_it_marks(fixed):
+    start = gj.Params.from_moments([1, 1, 1], IRIS[[0, 60, 120]], [np.eye(4)] * 3)
+    moved = gj.fit(IRIS, init=start, fixed=fixed, max_passes=3).params.means - start.means
+    assert (np.abs(moved).max(1) < 1e-12).tolist() == [False, False, True]
+
+
+def test_tiny_weights_give_the_same_fit_or_are_refused():
+    fit = gj.fit(FAITHFUL, 2, weights=np.full(272, 1e-22))
+    assert (fit.status, round(fit.log_likelihood / 1e-22, 3)) == ("converged", -1130.264)
+    with pytest.raises(ValueError, match="largest weight is 1e-40"):
+        gj.fit(FAITHFUL, 2, weights=np.full(272, 1e-40))
+
+
+@pytest.mark.parametrize("stored", ["float32", "float64"])
+def test_float32_passes_lose_nothing_to_a_large_mean(stored):
+    x = (FAITHFUL + 1e5).astype(stored)
+    best = gj.fit(x.astype(float), 2).log_likelihood
+    for fit in gj.fit(x, 2, dtype="float32"), gj.fit_groups(x, 2, [0] * 272, dtype="float32")[0]:
+        assert fit.log_likelihood == pytest.approx(best, abs=2e-3)
+        assert log_density(fit.params, x.astype(float)).sum() == pytest.approx(best, abs=2e-3)

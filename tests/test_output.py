@@ -104,3 +104,15 @@ def test_periods_and_ordered_categories_keep_their_meaning(tmp_path):
         gj.files.write_table((frame for frame, _ in batches), tmp_path / name)
     assert (tmp_path / "out.csv").read_text() == "x,month,size\n1,2020-01,'=big\n2,2020-02,\n"
     pd.testing.assert_frame_equal(pd.read_parquet(tmp_path / "out.parquet"), given)
+
+
+def test_a_replaced_file_stays_private(tmp_path):
+    (target := tmp_path / "a.csv").touch(0o600)
+    write_table(pd.DataFrame({"a": [1]}), target)
+    assert (target.stat().st_mode & 0o777, target.read_text()) == (0o600, "a\n1\n")
+
+
+def test_a_terminal_is_shown_control_characters(capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    write_table(pd.DataFrame({"a\x1b": ["\x1b[2J", None], "b": [1.5, 2], "c": [1, 2]}), None)
+    assert capsys.readouterr().out == "a\\x1b,b,c\n\\x1b[2J,1.5,1\n,2,2\n"

@@ -1,8 +1,12 @@
+import itertools
+from functools import partial
+
 import numpy as np
 import pytest
 from reference import FAITHFUL, IRIS, groups, log_density, posterior
 
 import gmm_jax as gj
+from gmm_jax.fitting import grid
 
 X = groups(np.random.default_rng(0), [[0, 0], [7, 0], [0, 7]], 90)[0]
 
@@ -60,3 +64,28 @@ def test_fit_without_k_chooses_it_and_says_so():
 def test_bad_options_are_refused(options, cause):
     with pytest.raises(ValueError, match=cause):
         gj.select(X, **options)
+
+
+def interrupt_on_call(monkeypatch, number):
+    calls, search = itertools.count(1), grid.run_searches
+
+    def interrupted(*arguments):
+        if next(calls) == number:
+            raise KeyboardInterrupt
+        return search(*arguments)
+
+    monkeypatch.setattr(grid, "run_searches", interrupted)
+
+
+def test_a_checkpoint_resumes_after_ctrl_c(monkeypatch, tmp_path):
+    interrupt_on_call(monkeypatch, 2)
+    select = partial(gj.select, X, [2, 3], families=["full", "diag"], checkpoint=tmp_path)
+    assert select().best.status == "interrupted"
+    assert (select().best.status, select().best.k) == ("converged", 3)
+
+
+@pytest.mark.parametrize("call", [2, 9])
+def test_ctrl_c_in_cross_validation_keeps_the_models_so_far(monkeypatch, call):
+    interrupt_on_call(monkeypatch, call)
+    chosen = gj.select(X, [2, 3], families=["full", "diag"], criterion="cv")
+    assert (chosen.best.status, chosen.best.k, chosen.criterion) == ("interrupted", 3, "bic")

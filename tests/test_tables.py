@@ -328,3 +328,10 @@ def test_a_long_file_is_read_exactly_and_keeps_the_text_of_kept_columns(tmp_path
     table = read_table(tmp_path / "t.csv", keep="code")
     np.testing.assert_array_equal(table.values, x)
     assert table.extras["code"].tolist() == codes.tolist()
+
+
+def test_sodium_is_a_heading_and_not_a_missing_cell(tmp_path):
+    (path := tmp_path / "a.csv").write_text("site,Na\na,1.5\nb,Na\nc,2.5\n")
+    table = read_table(path)
+    assert table.columns == ("Na",)
+    assert_array_equal(table.values[:, 0], [1.5, np.nan, 2.5])

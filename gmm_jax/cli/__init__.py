@@ -17,7 +17,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if argv is None:
             process.prepare()
         joined = "coordinator" in options and process.join(options)
-        code = pkgutil.resolve_name(f"gmm_jax.cli.{options.run}")(options)
+        with process.piped_file_saved(options):
+            code = pkgutil.resolve_name(f"gmm_jax.cli.{options.run}")(options)
         sys.stdout.flush()
     except SystemExit as stop:
         return int(stop.code or 0)

@@ -4,7 +4,6 @@ import itertools
 import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -41,9 +40,11 @@ def predict(options: Namespace) -> Exit:
                 for name, numbers in zip(table.columns, table.values.T, strict=True):
                     if frame[name].dtype == "str":
                         frame[name] = numbers
+            taken_as = model.columns if options.columns else table.columns
             for at in range(0, len(frame), step):
-                part = replace(table, values=table.values[at : at + step], named=False)
-                yield _annotated(model, frame.iloc[at : at + step], part, options.impute)
+                part = Table(table.values[at : at + step], taken_as)
+                filled = table.columns if options.impute else ()
+                yield _annotated(model, frame.iloc[at : at + step], part, filled)
 
     write_table(frames(), options.out)
     if gaps:
@@ -82,11 +83,14 @@ def _matched(model: gj.Fit, file: str, columns: list[str] | None) -> Batches:
         return batches
 
 
-def _annotated(model: gj.Fit, frame: pd.DataFrame, table: Table, impute: bool) -> pd.DataFrame:
+def _annotated(
+    model: gj.Fit, frame: pd.DataFrame, table: Table, filled: tuple[str, ...]
+) -> pd.DataFrame:
+    """``filled`` is the frame's names for the model's columns, if their gaps are to be filled."""
     shares = model.predict_proba(table)
-    if impute:
+    if filled:
         frame = frame.copy()
-        frame[list(table.columns)] = model.impute(table).astype(table.values.dtype)
+        frame[list(filled)] = model.impute(table).astype(table.values.dtype)
     added = {f"probability_{j}": share for j, share in enumerate(shares.T)}
     added = {"label": shares.argmax(1), **added, "log_density": model.score_samples(table)}
     scored = pd.DataFrame(added, index=frame.index).astype({"label": "Int64"})

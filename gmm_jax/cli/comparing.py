@@ -1,5 +1,6 @@
 """`compare` and `report`."""
 
+import filecmp
 from argparse import Namespace
 from pathlib import Path
 
@@ -29,7 +30,10 @@ def report(options: Namespace) -> Exit:
     path = path / FILES[-1] if path.is_dir() else path
     folder = Path(options.out or path.parent)
     check_targets([folder / name for name in FILES[:-1]], path)
-    _present(gj.load_study(path), folder)
+    study, copy = gj.load_study(path), folder.expanduser() / FILES[-1]
+    if copy.exists() and not filecmp.cmp(path, copy, shallow=False):
+        raise ValueError(f"{copy} is another study, and would be replaced. Give another --out.")
+    _present(study, folder)
     return Exit.done
 
 

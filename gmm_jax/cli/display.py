@@ -84,8 +84,13 @@ def record(fit: gj.Fit) -> dict[str, Any]:
     return {name: getattr(fit, name) for name in names.split()} | moments
 
 
+def _plain(value: Any) -> Any:
+    """A group's key may be of any type, such as a date."""
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
+
+
 def say_json(value: Any) -> None:
     """JSON has no NaN or infinity, so they become null."""
     if gj.is_leader():
-        loose = json.dumps(value, default=lambda array: array.tolist())
+        loose = json.dumps(value, default=_plain)
         print(json.dumps(json.loads(loose, parse_constant=lambda _: None)))

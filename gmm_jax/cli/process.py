@@ -1,14 +1,18 @@
-"""The process that a command runs in: its exit code, its compilation cache and its peers."""
+"""The process that a command runs in: its exit code, input, compilation cache and peers."""
 
 import atexit
 import contextlib
 import gc
 import os
+import shutil
 import sys
+import tempfile
 import time
 import warnings
 from argparse import Namespace
+from collections.abc import Iterator
 from enum import IntEnum
+from pathlib import Path
 from typing import Any, NoReturn
 
 import gmm_jax as gj
@@ -60,6 +64,19 @@ def _as_utf8(stream: Any) -> Any:
     """A redirected table must be one that we can read. A terminal keeps its own encoding."""
     stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="backslashreplace")
     return stream
+
+
+@contextlib.contextmanager
+def piped_file_saved(options: Namespace) -> Iterator[None]:
+    """A command may read its table more than once, so a pipe is replaced by a copy."""
+    if not (pipe := Path(getattr(options, "file", None) or "")).is_fifo():
+        yield
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        options.file = str(Path(folder, pipe.name))
+        with pipe.open("rb") as source, open(options.file, "wb") as copy:
+            shutil.copyfileobj(source, copy)
+        yield
 
 
 def join(options: Namespace) -> bool:

@@ -61,12 +61,8 @@ def compare(
         raise ValueError(f"held_out is a share of the rows, so it must be under 1, not {held_out}")
     named, row = entrants.named(solvers), family_named(family)
     init = "kmeans++" if init is None else [init] if isinstance(init, Params) else init
-    if given := check_init(init):
-        if not init or not all(isinstance(params, Params) for params in init):
-            raise ValueError("init must be Params, or a list of one or more of them")
+    if given := check_init(init, fixed):
         seeds, k = len(init), len(init[0].logits) if k is None else k
-    elif fixed is not None:
-        raise ValueError("fixed= holds parameters at their starting values, so needs init=Params")
     seeds = limits.count("seeds", seeds, "seeds")
 
     data = x if isinstance(x, Dataset) else load(x, columns, drop, weights, labels)

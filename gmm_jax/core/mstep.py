@@ -62,7 +62,9 @@ def maximise(
 ) -> Params:
     """πₖ ∝ Nₖ, μₖ = Σ γ x ÷ Nₖ and Σₖ = Σ γ (x − μₖ)(x − μₖ)ᵀ ÷ Nₖ, with the penalty's made-up
     rows added and the family's constraints kept."""
-    old, counts = stats.params, stats.counts + TRACE_OF_A_ROW
+    total = stats.counts.sum()
+    trace = TRACE_OF_A_ROW * jnp.where(total > 0, jnp.minimum(total, 1), 1)
+    old, counts = stats.params, stats.counts + trace
     logits = jnp.where(penalty.present > 0, jnp.log(counts + penalty.weight_rows), NEVER)
 
     mean_rows = (penalty.mean_rows * penalty.present)[:, None]
@@ -78,7 +80,7 @@ def maximise(
     counts = pool(counts, scatter) + present * penalty.scatter_rows
     # Rounding can leave a flat scatter slightly indefinite. A few ulps make up for it.
     extra = 32 * jnp.finfo(scatter.dtype).eps * factors.diagonal(stats.second)
-    extra += TRACE_OF_A_ROW * factors.diagonal(old.scales) ** 2
+    extra += trace * factors.diagonal(old.scales) ** 2
     if ridge is not None:
         extra += counts[:, None] * ridge
     scales = family.estimate(counts, scatter + factors.from_diagonal(extra, scatter), old)

@@ -1,6 +1,5 @@
 """Every input that is not a plain array, as a stream of batches of Arrow columns."""
 
-import gzip
 import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ import pandas as pd
 import pyarrow as pa
 
 from gmm_jax.data import tables
-from gmm_jax.data.cells import Notation
+from gmm_jax.data.cells import Notation, with_points
 from gmm_jax.data.names import distinct, quoted
 from gmm_jax.data.output import is_parquet, printable
 from gmm_jax.data.sheets import Sheet
@@ -64,7 +63,7 @@ class Batches:
             raise ValueError(f"{self.label} cannot be read. Check its permissions.") from error
         except (
             *(pa.ArrowException, OSError, EOFError, KeyError, SyntaxError),
-            *(gzip.BadGzipFile, zlib.error, BadZipFile),
+            *(zlib.error, BadZipFile),
         ) as error:
             kind = "a folder of Parquet files" if path.is_dir() else f"a whole {suffix} file"
             raise ValueError(
@@ -83,7 +82,7 @@ class Batches:
                 self.notation.decimal = None if sheet.separator and not sheet.points else "."
             skipped += int(lines[-1] - previous) - len(lines)
             previous = lines[-1]
-            batch = _arrow(table.rename_columns(sheet.header), text=True)
+            batch = _arrow(table.rename_columns(sheet.header), self.notation)
             batch.lines = lines
             yield batch
         if skipped:
@@ -135,9 +134,12 @@ def _in_memory(part: Any) -> Iterator[Batch]:
             yield _arrow(part.slice(start, step))
 
 
-def _arrow(table: pa.Table, text: bool = False) -> Batch:
+def _arrow(table: pa.Table, text: Notation | None = None) -> Batch:
+    """The frame of a ``text`` file has decimal points, as any numbers put beside it will."""
+
     def frame() -> pd.DataFrame:
-        plain = pa.table(list(map(_wide_codes, table.columns)), distinct(table.column_names))
+        tidy = with_points if text and text.decimal == "," else _wide_codes
+        plain = pa.table(list(map(tidy, table.columns)), distinct(table.column_names))
         # NumPy would turn integers with gaps into floats, and leave dates and decimals untyped.
         exact = {t: pd.ArrowDtype(t) for t in plain.schema.types if not _suits_pandas(t)}
         result = plain.to_pandas(types_mapper=exact.get)

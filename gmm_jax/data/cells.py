@@ -61,9 +61,8 @@ class Notation:
         decimal = self.decimal or "."
         numeric = _matches(cells, NUMBER[decimal])
         words = ~numeric & ~_flags(pc.is_in(cells, pa.array(MISSING)))
-        plain = pc.replace_substring(cells.filter(numeric), "," if decimal == "." else ".", "")
         values = np.full(len(cells), np.nan)
-        values[numeric] = pc.replace_substring(plain, ",", ".").cast(pa.float64()).to_numpy()
+        values[numeric] = _plain(cells.filter(numeric), decimal).cast(pa.float64()).to_numpy()
         marks = "[.,]" if self.doubt_points else ","
         ambiguous = None if self.decimal else (numeric & _matches(cells, marks))[rows]
         if decimal == "," and not self.doubt_points and not _matches(cells, ",").any():
@@ -92,11 +91,28 @@ class Notation:
         return column.cast(pa.float64()).to_numpy(zero_copy_only=False)
 
 
+def with_points(column: pa.Array) -> pa.Array:
+    """A column of numbers with decimal commas, rewritten with points. Any other is left alone."""
+    cells = _tidy(column.fill_null(""))
+    numeric = _matches(cells, NUMBER[","])
+    if (numeric | _flags(pc.is_in(cells, pa.array(MISSING)))).all():
+        return pc.if_else(numeric, _plain(cells, ","), column)
+    return column
+
+
+def _plain(numbers: pa.Array, decimal: str) -> pa.Array:
+    ungrouped = pc.replace_substring(numbers, "," if decimal == "." else ".", "")
+    return pc.replace_substring(ungrouped, ",", ".")
+
+
 def _tidy(cells: pa.Array) -> pa.Array:
-    """Fold case, full-width digits, typographic minus signs, and thousands set off by spaces."""
+    """Fold case, full-width digits, typographic minus signs, and thousands set off by spaces.
+
+    A leading apostrophe is how a CSV keeps a cell from being a formula.
+    """
     if not pc.all(pc.string_is_ascii(cells), min_count=0).as_py():
         cells = pc.replace_substring(pc.utf8_normalize(cells, "NFKC"), "−", "-")
-    cells = pc.utf8_lower(pc.utf8_trim_whitespace(cells))
+    cells = pc.utf8_lower(pc.utf8_trim_whitespace(pc.utf8_ltrim(cells, "'")))
     spaced = pc.match_substring_regex(cells, r"^[-+]?[1-9]\d{0,2}([ '’]\d{3})+([.,]\d+)?$")
     if pc.any(spaced).as_py():
         cells = pc.if_else(spaced, pc.replace_substring_regex(cells, "[ '’]", ""), cells)

@@ -5,12 +5,15 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from gmm_jax.data import blocks, cluster, limits
 from gmm_jax.data.names import Choice, quoted, several
 from gmm_jax.data.output import plural, printable
 from gmm_jax.data.tables import Table, read_table
+
+# Beyond it, weighted sums would leave the range of float32.
+WEIGHT_RANGE = 1e25
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +35,18 @@ class Dataset:
     @property
     def values(self) -> np.ndarray:
         return self.table.values
+
+    @property
+    def count(self) -> float:
+        """How many rows the table stands for. Weights that average under 1 cannot be counts."""
+        return max(self.total, self.rows)
+
+    @property
+    def used(self) -> Bool[np.ndarray, " rows"]:
+        """The rows that have a cell and a weight."""
+        if self.rows == len(self.values):
+            return np.ones(self.rows, bool)
+        return ~np.isnan(self.values).all(1) & (True if self.weights is None else self.weights > 0)
 
 
 def refuse_infinite(table: Table, span: slice, block: np.ndarray) -> None:
@@ -84,6 +99,8 @@ def checked_weights(weights: np.ndarray) -> np.ndarray:
         )
     if not weights.any():
         raise ValueError("weights are all zero, which leaves no rows")
+    if not 1 / WEIGHT_RANGE <= weights.max() <= WEIGHT_RANGE:
+        raise ValueError(f"the largest weight is {weights.max():.3g}. Divide all of them by it.")
     return weights
 
 

@@ -40,7 +40,7 @@ def find_layout(head: list[Row]) -> Layout:
     # A row above the first full row of numbers may be the header if it has words where they are.
     wordy: list[int] = []
     for i, row in rows.items():
-        cells = [row[j] for j in numeric if j < len(row) and row[j].lower() not in MISSING]
+        cells = [row[j] for j in numeric if j < len(row) and not _is_blank(row[j])]
         numbers = sum(map(_numberish, cells))
         # Dashes right under a header say "no unit". Anywhere else they are missing cells.
         below = wordy[-1:] == [i - 1]
@@ -95,6 +95,11 @@ def _header(row: Row, body: list[Row], numeric_first: bool) -> Row | None:
 
 def _counts(cells: Row) -> bool:
     return all(c.isdecimal() for c in cells) and all(int(a) < int(b) for a, b in pairwise(cells))
+
+
+def _is_blank(cell: str) -> bool:
+    """Whether a cell that might be a heading is a missing one. "Na" is more likely sodium."""
+    return cell.lower() in MISSING and cell != "Na"
 
 
 def _numberish(cell: str) -> bool:

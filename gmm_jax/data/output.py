@@ -6,6 +6,7 @@ import gzip
 import os
 import re
 import secrets
+import shutil
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -54,11 +55,13 @@ def atomic(path: str | os.PathLike, *, inputs: Iterable[Any] = ()) -> Iterator[P
     target.parent.mkdir(parents=True, exist_ok=True)
     # The suffix stays last, for writers that choose a format by it.
     temporary = target.with_name(f".partial-{secrets.token_hex(6)}{target.suffix}")
-    temporary.touch(exist_ok=False)
+    temporary.touch(0o600 if target.exists() else 0o666, exist_ok=False)
     try:
         yield temporary
         with open(temporary, "rb+") as file:
             os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, temporary)
         temporary.replace(target)
     finally:
         temporary.unlink(missing_ok=True)
@@ -99,6 +102,9 @@ def _write_text(frames: Iterable[pd.DataFrame], file: IO[str], separator: str) -
             {i: _as_text(column) for i, (_, column) in enumerate(frame.items())}, copy=False
         )
         header = number == 0 and list(_defused(pd.Series(frame.columns.map(str))))
+        if file.isatty():
+            safe = safe.astype(object).map(printable, na_action="ignore")
+            header = header and list(map(printable, header))
         safe.to_csv(file, sep=separator, header=header, index=False, lineterminator="\n")
 
 

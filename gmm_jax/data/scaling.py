@@ -88,15 +88,19 @@ def choose(data: Dataset, sample: Sample, family: Family, flatten: bool) -> Scal
     """The scaling for one table. With ``flatten``, directions with no variance are taken out."""
     with np.errstate(all="ignore"):
         seen = survey(sample.x, sample.weights)
-    if (extreme := ~((seen.std > 1e-140) & (seen.std < 1e140))).any():
+    if (extreme := ~seen.in_range).any():
         raise ValueError(
             f"the variance of column {data.table.listed(np.flatnonzero(extreme))} is outside "
             "the range of float64. Rescale it, or look for a mistyped value."
         )
     correlated = family.layout != "diagonal"
     flat = flats.find(data, seen, correlated) if flatten else None
-    if flat is None:
-        return Scaling.of(seen, family, data.observed, seen.unexplained(correlated))
-    seen = survey(sample.x[:, flat.kept], sample.weights)
-    scaling = Scaling.of(seen, family, data.observed[flat.kept], seen.unexplained(correlated))
-    return replace(scaling, offset=scaling.offset + flat.log_likelihood, flat=flat)
+    if flat is not None:
+        seen = survey(sample.x[:, flat.kept], sample.weights)
+    if data.values.dtype == np.float32:
+        # A pass in float32 would round the shift, and the way back would not.
+        mean = seen.mean.astype(np.float32).astype(float)
+        seen = seen._replace(mean=mean, z=seen.z + (seen.mean - mean) / seen.std)
+    observed = data.observed if flat is None else data.observed[flat.kept]
+    scaling = Scaling.of(seen, family, observed, seen.unexplained(correlated))
+    return replace(scaling, offset=scaling.offset + (flat.log_likelihood if flat else 0), flat=flat)

@@ -30,9 +30,7 @@ class Stack:
     @classmethod
     def of(cls, data: Dataset, codes: np.ndarray, count: int, dtype: str) -> "Stack":
         limits.need_memory(24 * data.values.size, "sorting the rows", "Fit fewer groups at a time.")
-        used = (codes >= 0) & (True if data.weights is None else data.weights > 0)
-        if data.rows < len(codes):
-            used &= ~np.isnan(data.values).all(1)
+        used = (codes >= 0) & data.used
         values, weights = data.values, data.weights
         if not (used.all() and (codes[1:] >= codes[:-1]).all()):
             # NumPy sorts narrow integers by radix.
@@ -75,8 +73,18 @@ class Stack:
         """Each group's weight of filled cells in each column."""
         if not self.gaps:
             return self.totals[:, None]
-        filled = ~np.isnan(self.table.values.T) * (1 if self.weights is None else self.weights)
-        return np.stack([np.bincount(self._owners, a, len(self.sizes)) for a in filled], 1)
+        return self._sums(~np.isnan(self.table.values))
+
+    @cached_property
+    def origins(self) -> Float[np.ndarray, "groups dims"]:
+        """What `source` takes from each group's rows. Float32 would lose them to a large mean."""
+        if self.dtype == "float64":
+            return np.zeros((len(self.sizes), len(self.table.columns)))
+        return self._sums(np.nan_to_num(self.table.values)) / np.maximum(self.observed, 1e-300)
+
+    def _sums(self, cells: np.ndarray) -> Float[np.ndarray, "groups dims"]:
+        weighted = cells.T * (1.0 if self.weights is None else self.weights)
+        return np.stack([np.bincount(self._owners, a, len(self.sizes)) for a in weighted], 1)
 
     @cached_property
     def _owners(self) -> Int[np.ndarray, " rows"]:
@@ -92,6 +100,8 @@ class Stack:
     def source(self) -> Source:
         # Each run brings its own group's shift and scale.
         x, dims = self.table.values, len(self.table.columns)
+        if self.dtype != "float64":
+            x = (x - self.origins[self._owners]).astype(self.dtype)
         return Source(
             x, self.weights, None, kept=slice(None), shift=np.zeros(dims), scale=np.ones(dims),
             dtype=x.dtype, gaps=self.gaps, shared=False,

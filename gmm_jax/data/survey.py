@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 Columns = Float[np.ndarray, "*sets dims"]
 # The guard's scatter, and the least variance, as a share of the variance within components.
@@ -20,6 +20,11 @@ class Survey(NamedTuple):
     grain: Columns
     z: Float[np.ndarray, "*sets rows dims"]
     share: Float[np.ndarray, "*sets rows"]
+
+    @property
+    def in_range(self) -> Bool[np.ndarray, "*sets dims"]:
+        """Whether float64 can hold a column's variance, with room to spare."""
+        return (self.std > 1e-140) & (self.std < 1e140)
 
     def correlation(self) -> Float[np.ndarray, "*sets dims dims"]:
         return (self.z * self.share[..., None]).mT @ self.z

@@ -97,6 +97,8 @@ def _resolve(source: Any) -> Any:
         if not path.exists():
             hint = "Download it first." if "://" in shown else "Check the path."
             raise FileNotFoundError(f"{shown}: no such file. {hint}")
+        if not (path.is_file() or path.is_dir()):
+            raise ValueError(f"{shown} can be read only once. Save it to a file first.")
         if path.suffix.lower() != ".npy":
             return path
         try:

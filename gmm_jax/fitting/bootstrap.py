@@ -10,7 +10,7 @@ from scipy.optimize import linear_sum_assignment
 from gmm_jax import solvers
 from gmm_jax.core.params import Params
 from gmm_jax.data import limits
-from gmm_jax.data.checks import Dataset, load
+from gmm_jax.data.checks import load
 from gmm_jax.data.sources import bucket
 from gmm_jax.fitting import options
 from gmm_jax.fitting.driver import Outcome, Watch, drive
@@ -90,7 +90,8 @@ def bootstrap(
         needs_starts=False,
     )  # fmt: skip
     solver = solvers.resolve(solvers.DEFAULT if ridge is None else "em")
-    start, schedule, own = problem.given(fit.params), problem.schedule(at_once), _weights(data)
+    start, schedule = problem.given(fit.params), problem.schedule(at_once)
+    own = data.used * (1.0 if data.weights is None else data.weights)
 
     def refit(row_weights: list[np.ndarray], watch: Watch) -> Outcome:
         padded: Any = np.zeros((len(row_weights), bucket(len(own))))
@@ -119,11 +120,6 @@ def bootstrap(
     return _summary(fit, points, level, statuses, data.notes)
 
 
-def _weights(data: Dataset) -> Float[np.ndarray, " rows"]:
-    filled = ~np.isnan(data.values).all(1) if data.rows < len(data.values) else True
-    return filled * (np.ones(len(data.values)) if data.weights is None else data.weights)
-
-
 def _resample(weights: Float[np.ndarray, " rows"], seed: list[int]) -> Float[np.ndarray, " rows"]:
     """How much of each row one resample holds. The total weight stays the same."""
     rng, used, total = np.random.default_rng(seed), np.flatnonzero(weights), weights.sum()
@@ -138,7 +134,7 @@ def _check_same_model(fit: Fit, problem: Problem, again: Outcome) -> None:
     if again.interrupted:
         raise KeyboardInterrupt
     data = problem.ground.data
-    rows, gain = max(data.total, data.rows), abs(again.objective[0] - again.trace[0, 0, 1])
+    rows, gain = data.count, abs(again.objective[0] - again.trace[0, 0, 1])
     alike = fit.rows == data.rows and np.isclose(fit.weight, data.total)
     if not (alike and fit.parameters == problem.parameters and gain < SAME_OPTIMUM / rows + 1e-5):
         raise ValueError(

@@ -88,4 +88,6 @@ def best_of(fits: Sequence[Fit], scores: Sequence[float], criterion: str) -> Fit
     note += f", from K = {min(ks)} to {max(ks)}."
     if best.k == max(ks) > min(ks):
         note += " That is the largest tried, so a larger K may be better."
+    if any(fit.status == "interrupted" for fit in fits):
+        best, note = replace(best, status="interrupted"), f"{note} Not every model was finished."
     return replace(best, notes=(*best.notes, note))

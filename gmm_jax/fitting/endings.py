@@ -87,7 +87,7 @@ def explain_collapse(problem: Problem, params: Params) -> str:
     """The cause of a degenerate fit, and what to try. ``params`` are in standardised units."""
     ground, head = problem.ground, "No sound fit was found: a component collapsed"
     data, scaling = ground.data, ground.scaling
-    rows = params.weights * max(data.total, data.rows)
+    rows = params.weights * data.count
     needed = fewest_rows(problem.family, problem.dims)
     thinness = (column_precisions(params) * scaling.floor).max(0)
     column = np.arange(data.values.shape[1])[scaling.kept][thinness.argmax()]

@@ -114,7 +114,7 @@ def _idle_component(problem: Problem, params: Params) -> np.ndarray | None:
         or data.labels is not None
     ):
         return None
-    if params.weights.min() * max(data.total, data.rows) < 1e-3:
+    if params.weights.min() * data.count < 1e-3:
         return np.array([params.weights.argmin()])
     scales = np.broadcast_to(params.scales, (problem.k, *params.scales.shape[1:]))
     widths = np.broadcast_to(params.widths, params.means.shape)

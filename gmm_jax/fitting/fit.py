@@ -56,11 +56,7 @@ def fit(
     seeds = limits.count("seeds", seeds, "seeds")
     solver = solver if solver is not None else "em" if ridge is not None else solvers.DEFAULT
     name, solver = solvers.name_of(solver), solvers.resolve(solver)
-    given = check_init(init)
-    if fixed is not None and not given:
-        raise ValueError(
-            "fixed= holds parameters at their starting values, so it needs init=Params"
-        )
+    given = check_init(init, fixed)
     if seeds > 1 and not isinstance(init, str):
         raise ValueError("seeds= counts starts of one kind, so it needs init='kmeans++' or another")
 
@@ -102,15 +98,15 @@ def fit(
     return replace(result, notes=result.notes + notes)
 
 
-def check_init(init: Any) -> bool:
+def check_init(init: Any, fixed: Any) -> bool:
     """Whether ``init`` gives parameters, rather than a kind of start."""
-    if init is None:
-        return False
     several = init if isinstance(init, list | tuple) else [init]
     if several and all(isinstance(params, Params) for params in several):
         return True
-    if not isinstance(init, str) or init not in starts.KINDS:
+    if not (init is None or (isinstance(init, str) and init in starts.KINDS)):
         raise ValueError(
             f"init must be Params, a list of them, or one of {', '.join(starts.KINDS)}"
         )
+    if fixed is not None:
+        raise ValueError("fixed= holds parameters at their starting values, so needs init=Params")
     return False

@@ -115,7 +115,7 @@ class Grid:
     def score(self, i: int, height: float | None = None) -> float:
         """BIC, or AIC if ``lenient``, as it stands or at another height."""
         problem, height = self.problems[i], self.height(i) if height is None else height
-        rows = max(problem.ground.data.total, problem.ground.data.rows)
+        rows = problem.ground.data.count
         return -2 * rows * height + problem.parameters * (2 if self.lenient else np.log(rows))
 
     def _is_new(self, run: Outcome | None, source: int, user: int) -> bool:
@@ -204,7 +204,9 @@ class Grid:
             tasks = stack([self._last_task(i, budget) for i in members])
             ground = problems[0].ground
             schedule = schedule if ground.sample.whole else problems[0].schedule(len(members))
-            outcome: Outcome = drive(ground.source, tasks, schedule, self.watch)
+            # Runs that Ctrl-C left without a budget must not be resumed as finished.
+            watch = Watch(self.watch.progress) if self.interrupted else self.watch
+            outcome: Outcome = drive(ground.source, tasks, schedule, watch)
             if self.interrupted:
                 outcome = outcome.cut_short()
             self.interrupted = outcome.interrupted

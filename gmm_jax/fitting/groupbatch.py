@@ -133,7 +133,8 @@ def _tasks(
     model, rules = jax.tree.map(
         lambda a: a if np.ndim(a) else np.full(len(owners), a), (model, rules)
     )
-    own = {"start": begins, "stop": begins + sizes, "shift": scaling.shift, "scale": scaling.scale}
+    shift = scaling.shift - rows.origins[owners]
+    own = {"start": begins, "stop": begins + sizes, "shift": shift, "scale": scaling.scale}
     return build_tasks(model, SHORT_MEMORY, rules, points, 0, own=own, stacked=True)
 
 

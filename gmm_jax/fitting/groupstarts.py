@@ -38,7 +38,7 @@ class Starter:
         x, weights = rows.padded(groups, most)
         with np.errstate(all="ignore"):
             seen = survey(x, weights)
-            usable = (np.isfinite(seen.grain) & (seen.std > 1e-140) & (seen.std < 1e140)).all(-1)
+            usable = (np.isfinite(seen.grain) & seen.in_range).all(-1)
             seen.z[~usable] = 0
             free = seen.unexplained(family.layout != "diagonal")
             usable &= (free > 1e-6).all(-1)

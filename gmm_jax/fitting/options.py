@@ -96,18 +96,24 @@ def conjugate(
 
 
 def fixed_parts(fixed: Any, k: int, family: Family) -> Fixed:
-    """From a part's name, component numbers, a list of either, or {part: component numbers}."""
+    """From a part's name, component numbers, a list of either, or {part: component numbers}.
+
+    A mask may stand for the numbers.
+    """
     masks = {part: np.zeros(k, bool) for part in PARTS}
     if isinstance(fixed, Mapping):
         pairs = list(fixed.items())
     else:
         items = [fixed] if isinstance(fixed, str | numbers.Integral) else list(fixed)
         pairs = [(item, True) for item in items if isinstance(item, str)]
-        pairs += [(part, item) for item in items if not isinstance(item, str) for part in PARTS]
+        whole = [item for item in items if not isinstance(item, str)]
+        pairs += [(part, whole) for part in PARTS]
     for part, which in pairs:
         if part not in PARTS:
             raise ValueError(f"cannot fix {part!r}: choose from {', '.join(PARTS)}")
-        if isinstance(which, bool):
+        if np.asarray(which).dtype == bool:
+            if np.shape(which) not in [(), (k,)]:
+                raise ValueError(f"a mask of fixed components needs {k} entries, not {which!r}")
             masks[part] |= which
             continue
         if not np.isin(which, np.arange(k)).all():

@@ -93,10 +93,19 @@ class Fit:
                 raise error from None
             if table.named:
                 raise
+        picked = " ".join(self.columns[:10]) + " ..." * (len(self.columns) > 10)
+        way_out = f"pick them with --columns {picked}, or read_table(x, columns=fit.columns)."
         if table.values.shape[1] != len(self.columns):
             raise ValueError(
                 f"the model has {len(self.columns)} columns, but the data has "
                 f"{table.values.shape[1]}. A single row needs shape (1, {len(self.columns)})."
+                + f" If the fit left some out, {way_out}"
+                * (not self.named)
+            )
+        if not self.named and table.columns != self.columns and {*table.columns} == {*self.columns}:
+            raise ValueError(
+                "the model took its columns in another order than its data had, and these could "
+                f"be in either. If they are as in that data, {way_out}"
             )
         return table
 
