@@ -95,10 +95,7 @@ def select(
     budget, seed = Budget(max_passes, tol), limits.count("seed", seed, least=0)
     data = x if isinstance(x, checks.Dataset) else checks.load(x, columns, drop, weights)
     if data.values.shape[1] == 1:
-        # In one dimension, only volume can vary.
-        names = list(
-            {bool(family_named(name).equal_volume): name for name in names[::-1]}.values()
-        )[::-1]
+        names = _one_of_each_volume(names, prior is not None)
     sample = sampling.draw(data, SAMPLE_ROWS)
     if criterion == "cv" and len(sample.x) < 2 * FOLDS:
         raise ValueError(f"cross-validation needs at least {2 * FOLDS} distinct rows")
@@ -129,6 +126,15 @@ def select(
                 fits = [replace(fit, status="interrupted") for fit in fits]
     criterion = criterion if criterion in scores else "bic"
     return Selection(best_of(fits, scores[criterion], criterion), tuple(fits), criterion, scores)
+
+
+def _one_of_each_volume(names: list[str], prior: bool) -> list[str]:
+    """In one dimension only volume can vary, though a prior counts a shared covariance once."""
+    kinds: dict[tuple[bool, bool], str] = {}
+    for name in names:
+        row = family_named(name)
+        kinds.setdefault((bool(row.equal_volume), prior and row.layout == "shared"), name)
+    return list(kinds.values())
 
 
 def _cross_validated(

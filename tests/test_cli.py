@@ -296,3 +296,8 @@ def test_unnamed_columns_taken_in_another_order_are_not_guessed(run, frame):
     assert "--columns x2 x1" in run("predict", "m.gmm", "bare.csv")[2]
     out = run("predict", "m.gmm", "bare.csv", "--columns", "x2", "x1")[1]
     np.testing.assert_allclose(pd.read_csv(io.StringIO(out))["log_density"], scores)
+
+
+def test_predict_names_the_absent_column_and_not_an_unused_one(run, model, tmp_path):
+    (tmp_path / "in.csv").write_text("id,eruptions\n7,3.6\nx,1.8\n9,3.3\n")
+    assert 'no column "waiting"' in run("predict", model, "in.csv")[2]

@@ -4,6 +4,7 @@ import dataclasses
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from reference import (
     FAITHFUL,
@@ -249,3 +250,19 @@ def test_float32_passes_lose_nothing_to_a_large_mean(stored):
     for fit in gj.fit(x, 2, dtype="float32"), gj.fit_groups(x, 2, [0] * 272, dtype="float32")[0]:
         assert fit.log_likelihood == pytest.approx(best, abs=2e-3)
         assert log_density(fit.params, x.astype(float)).sum() == pytest.approx(best, abs=2e-3)
+
+
+@pytest.mark.parametrize("family", ["tied", "diag", "spherical", "VEV", "VVE"])
+def test_only_covariances_of_the_family_can_be_fixed(family):
+    outside = moments_of(IRIS, np.arange(150) // 50)
+    with pytest.raises(ValueError, match="not in the family"):
+        gj.fit(IRIS, init=outside, fixed="covariances", family=family)
+    inside = gj.fit(IRIS, init=outside, family=family, max_passes=3).params
+    held = gj.fit(IRIS, init=inside, fixed="covariances", family=family, max_passes=3).params
+    np.testing.assert_allclose(held.covariances, inside.covariances, atol=1e-8)
+
+
+def test_a_record_array_is_matched_by_name():
+    frame = pd.DataFrame(FAITHFUL, columns=["a", "b"])
+    scores = gj.fit(frame, 2).score_samples(frame[["b", "a"]].to_records(index=False))
+    assert scores.sum() == pytest.approx(-1130.264, abs=1e-3)

@@ -155,3 +155,26 @@ def test_a_cluster_too_small_for_its_columns_needs_no_fit_of_its_own(monkeypatch
     monkeypatch.setattr("gmm_jax.fitting.groups.fit", None)
     groups = gj.fit_groups(x + rng.normal(size=x.shape) / 3, 3, np.arange(5).repeat(144))
     assert [fit.sound for fit in groups.values()] == [True] * 5
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        pd.array([2**60, 2**60 + 1, None], "Int64"),
+        pd.date_range("2020-01-01", periods=2, tz="Asia/Tokyo"),
+        pd.date_range("2020-01-01", periods=2),
+        pd.period_range("2020-01", periods=2, freq="M"),
+        pd.cut([1, 2], 2),
+        pd.Categorical([7, 9, None]),
+        np.array([1, "1"], object),
+    ],
+)
+def test_a_column_gives_its_keys_unchanged(keys, tmp_path):
+    keys = pd.Series(keys)
+    frame = pd.DataFrame(FAITHFUL[:60], columns=["a", "b"])
+    sources = [frame.assign(key=keys.repeat(60 // len(keys)).array)]
+    if keys.dtype.kind in "iM" or isinstance(keys.dtype, pd.PeriodDtype):
+        sources[0].to_parquet(path := tmp_path / "a.parquet")
+        sources.append(path)
+    for source in sources:
+        assert list(gj.fit_groups(source, 1, "key")) == keys.dropna().tolist()

@@ -89,3 +89,8 @@ def test_ctrl_c_in_cross_validation_keeps_the_models_so_far(monkeypatch, call):
     interrupt_on_call(monkeypatch, call)
     chosen = gj.select(X, [2, 3], families=["full", "diag"], criterion="cv")
     assert (chosen.best.status, chosen.best.k, chosen.criterion) == ("interrupted", 3, "bic")
+
+
+def test_one_column_with_a_prior_keeps_the_family_that_counts_it_once():
+    assert gj.select(X[:, 0], 2).table["family"].tolist() == ["EII", "VII"]
+    assert gj.select(X[:, 0], 2, prior=gj.Prior()).table["family"].tolist() == ["EII", "VII", "EEE"]

@@ -3,7 +3,7 @@
 import itertools
 import sys
 from argparse import Namespace
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -67,20 +67,18 @@ def sample(options: Namespace) -> Exit:
 def _matched(model: gj.Fit, file: str, columns: list[str] | None) -> Batches:
     """The model's columns: by name if both the model and the file have names, else by position."""
 
-    def begin(names: Iterable[str] | None) -> tuple[Table, Batches]:
-        batches = read_batches(file, columns=names)
-        first = next(batches)
-        return first[1], itertools.chain([first], batches)
+    begun: list[Batches] = []
 
-    if columns is not None or not model.named:
-        return begin(columns)[1]
-    try:
-        return begin(model.columns)[1]
-    except ValueError:
-        table, batches = begin(None)
-        if table.named:
-            raise
-        return batches
+    def begin(names: Any) -> Table:
+        first = next(batches := read_batches(file, columns=names))
+        begun.append(itertools.chain([first], batches))
+        return first[1]
+
+    if columns is None and model.named:
+        gj.files.by_name_or_place(begin, model.columns)
+    else:
+        begin(columns)
+    return begun[-1]
 
 
 def _annotated(

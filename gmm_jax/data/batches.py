@@ -29,6 +29,17 @@ class Batch:
     lines: np.ndarray | None = None
     index: Sequence[str] = ()  # Columns that the format marks as row labels.
 
+    def cells(self, position: int) -> np.ndarray:
+        """One column as it was given, as objects where NumPy has no exact type for it."""
+        column = self.columns[position]
+        if self.lines is not None:
+            return column.fill_null("").to_numpy(zero_copy_only=False)
+        given = self.frame().iloc[:, position]
+        whole = given.dtype.kind in "iub" and not column.null_count
+        if whole or (given.dtype.kind in "fmM" and not getattr(column.type, "tz", None)):
+            return given.to_numpy()
+        return given.astype(object).to_numpy(na_value=None)
+
 
 class Batches:
     """Iterates over a path, a frame or a batch function, and notes what it skips.

@@ -115,7 +115,7 @@ def _labels(labels: np.ndarray) -> tuple[np.ndarray, tuple[str, ...]]:
         series = series.mask(series.astype("string").str.strip().str.lower().isin({*MISSING, "-1"}))
     try:
         numbers = pd.to_numeric(series).astype(float).fillna(-1).to_numpy()
-    except ValueError:
+    except (ValueError, TypeError):
         codes, names = pd.factorize(series.astype("string").str.strip(), sort=True)
         listed = ", ".join(f"{i} is {quoted(name)}" for i, name in enumerate(names))
         return codes.astype(np.int32), (f"Components follow the labels: {listed}.",)

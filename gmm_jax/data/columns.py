@@ -98,9 +98,7 @@ class Reader:
                 self.raw[name].append(self._parse(batch, i, columns[i], tally := Tally(True)))
                 _refuse([tally])
                 continue
-            column = columns[i] if batch.lines is None else columns[i].fill_null("")
-            column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
-            self.raw[name].append(column.to_numpy(zero_copy_only=False))
+            self.raw[name].append(batch.cells(i))
         held = [i for i in parsed if self.explicit or self.tallies[i].numbers]
         block = np.empty((len(columns[0]), len(held)), self.dtype(held))
         # A stretch of rows at a time, so that it stays in the cache.

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -88,6 +88,24 @@ def read_batches(source: Any, *, columns: Choice) -> Iterator[tuple[pd.DataFrame
     for batch, block, held in reader:
         names = tuple(reader.names[i] for i in held)
         yield batch.frame(), Table(block, names, reader.named, tuple(reader.notes), reader.source)
+
+
+def by_name_or_place(read: Callable[[Choice], Table], names: Sequence[str]) -> Table:
+    """``read(names)``, or all its columns if the input turns out to have no names."""
+    try:
+        return read(list(names))
+    except ValueError:
+        with suppress(ValueError):
+            if not (table := read(None)).named:
+                return table
+        raise
+
+
+def may_have_names(source: Any) -> bool:
+    if isinstance(source, Table):
+        return source.named
+    records = isinstance(source, np.ndarray) and source.dtype.names is not None
+    return records or is_frame(source) or isinstance(source, str | os.PathLike) or callable(source)
 
 
 def _resolve(source: Any) -> Any:

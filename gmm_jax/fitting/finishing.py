@@ -1,6 +1,6 @@
 """See a run through to an honest end: idle components put to use, and full precision."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -24,9 +24,7 @@ def search_and_finish(
 ) -> Fit:
     """Search on the sample, then converge on all the rows."""
     # Short trials say nothing with a solver that is slow to start, so those only do the last run.
-    scout = (
-        solver if name in ("em", "qn2", "squarem", "anderson") else solvers.resolve(solvers.DEFAULT)
-    )
+    scout = solver if getattr(solver, "follows_em", False) else solvers.resolve(solvers.DEFAULT)
     schedule = problem.schedule(8, Work.search)
     last = schedule if problem.ground.sample.whole else problem.schedule(1)
     outcome: Any = None
@@ -67,41 +65,62 @@ def finish(
     if not budget.tol:
         return outcome, False
 
-    def carry_on(run: Outcome, start: Params, schedule: Schedule, stop: bool = True) -> Outcome:
-        left = Budget(max(int(budget.max_passes - run.passes[0]), 0), budget.tol, stop)
+    sequel = _Sequel(problem, solver, budget, seed, watch, lone)
+    outcome, repaired = sequel.repair(outcome)
+    return sequel.settle(outcome), repaired
+
+
+@dataclass(frozen=True)
+class _Sequel:
+    """What may follow one run, out of what is left of its budget."""
+
+    problem: Problem
+    solver: Any
+    budget: Budget
+    seed: int
+    watch: Watch
+    schedule: Schedule
+
+    def carry_on(self, run: Outcome, start: Params, stop_on_collapse: bool = True) -> Outcome:
+        left = max(int(self.budget.max_passes - run.passes[0]), 0)
+        budget = Budget(left, self.budget.tol, stop_on_collapse)
         try:
-            more = problem.solve(solver, start, left, seed, watch=watch, schedule=schedule)
+            more = self.problem.solve(
+                self.solver, start, budget, self.seed, watch=self.watch, schedule=self.schedule
+            )
         except KeyboardInterrupt:
             return run.cut_short()
         before = run.trace[:, run.trace[0, :, 0] < run.passes[0]]
         trace = np.concatenate([before, more.trace + np.array([run.passes[0], 0, 0])], 1)
         return more._replace(passes=run.passes + more.passes, trace=trace)
 
-    repaired, ended = False, ("converged", "degenerate")
-    for _ in range(problem.k):
-        idle = (
-            _idle_component(problem, pick(outcome.params, 0))
-            if outcome.status[0] in ended
-            else None
-        )
-        if idle is None:
-            break
-        moves = problem.moves(pick(outcome.params, 0), np.random.default_rng(seed))
-        moved = carry_on(outcome, moves.propose(1, 0, idle)[0], lone)
-        if outcome.sound[0] and not (moved.sound[0] and moved.objective[0] > outcome.objective[0]):
-            outcome = outcome.cut_short() if moved.interrupted else outcome
-            break
-        outcome, repaired = moved, True
+    def repair(self, run: Outcome) -> tuple[Outcome, bool]:
+        """Move idle components while that helps. Also says whether any was moved."""
+        repaired = False
+        for _ in range(self.problem.k):
+            point, ended = pick(run.params, 0), run.status[0] in ("converged", "degenerate")
+            if not ended or (idle := _idle_component(self.problem, point)) is None:
+                break
+            moves = self.problem.moves(point, np.random.default_rng(self.seed))
+            moved = self.carry_on(run, moves.propose(1, 0, idle)[0])
+            if run.sound[0] and not (moved.sound[0] and moved.objective[0] > run.objective[0]):
+                return run.cut_short() if moved.interrupted else run, repaired
+            run, repaired = moved, True
+        return run, repaired
 
-    exact = tuple(rung for rung in lone.ladder if rung[1] == lone.ladder[-1][1])
-    if outcome.status[0] == "degenerate" and np.isfinite(outcome.objective[0]):
-        # With nothing sound to offer, at least let the other components settle.
-        settled = carry_on(outcome, outcome.params, replace(lone, ladder=exact), stop=False)
-        outcome = settled if np.isfinite(settled.objective[0]) else outcome
-    elif outcome.status[0] == "converged" and exact != lone.ladder:
-        # Float32 cannot tell a slow climb from the top.
-        outcome = carry_on(outcome, outcome.params, replace(lone, ladder=exact))
-    return outcome, repaired
+    def settle(self, run: Outcome) -> Outcome:
+        """The last passes, in the widest precision."""
+        ladder = self.schedule.ladder
+        widest = tuple(rung for rung in ladder if rung[1] == ladder[-1][1])
+        exact = replace(self, schedule=replace(self.schedule, ladder=widest))
+        if run.status[0] == "degenerate" and np.isfinite(run.objective[0]):
+            # With nothing sound to offer, at least let the other components settle.
+            settled = exact.carry_on(run, run.params, stop_on_collapse=False)
+            return settled if np.isfinite(settled.objective[0]) else run
+        if run.status[0] == "converged" and widest != ladder:
+            # Float32 cannot tell a slow climb from the top.
+            return exact.carry_on(run, run.params)
+        return run
 
 
 def _idle_component(problem: Problem, params: Params) -> np.ndarray | None:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
@@ -11,14 +11,23 @@ from gmm_jax.core import factors
 from gmm_jax.core.bound import divergence
 from gmm_jax.core.estep import Stats
 from gmm_jax.core.kernels import Gaussians
-from gmm_jax.core.model import Model
+from gmm_jax.core.model import Model, Scalar
 from gmm_jax.core.params import Params
 from gmm_jax.core.pytree import choose, pytree, static
 
 # An EM step lifts the objective by at most about twice its lift of the bound, and "converged"
 # means that a thousand more would gain less than `tol`.
 HORIZON = 2000
+# What rounding leaves of a lift in float64.
+NO_LIFT = 1e-15
+CALM_STEPS, CALM_IN_FLOAT32 = 3, 10
+# Before a run can be judged against its rival.
+PASSES_OF_GRACE = 4
+# In a row, and all with no finite value.
 LOST_PASSES = 12
+
+Flag = Bool[Array, ""]
+Flags = Bool[Array, " #components"]
 
 
 class Status(IntEnum):
@@ -38,7 +47,7 @@ class Rules:
     is under ``floor``, or if it weighs less than ``fewest`` rows of weight ``unit``.
 
     A run gives up if ``patience`` more steps like its last would not pass the objective ``rival``.
-    It converges after three calm steps, or after one if it has moved, in under ``brisk`` passes.
+    One calm step is enough to converge, once it has moved and until ``brisk`` passes.
     A ``rough_start`` is left to the first M step to bring into the family, and cannot be the best.
     """
 
@@ -116,85 +125,120 @@ def _starved(rules: Rules, stats: Stats, g: Gaussians) -> Bool[Array, " componen
     )
 
 
+class Accuracy(NamedTuple):
+    """A kernel is accurate to ``rounding`` for components within ``reach``."""
+
+    reach: Scalar
+    rounding: Scalar
+
+
+def _is_exact(
+    here: Gaussians, there: Gaussians, present: Flags, starved: Flags, reach: Scalar
+) -> tuple[Flag, Scalar]:
+    """Whether a kernel of this reach will do, and the reach that the point needs."""
+    needed = jnp.where(present, here.reach(), 0).max()
+    # The sums must also resolve the components that the M step makes of them.
+    resolved = ((there.reach() <= 100 * reach) | starved | ~present).all()
+    return (needed <= reach) & resolved, needed
+
+
+def _calmness(
+    task: Task, run: Run, value: Scalar, lift: Scalar, rounding: Scalar
+) -> tuple[Flag, Int[Array, ""], Scalar]:
+    """Whether the run has converged, and its new ``calm`` and ``calm_lift``.
+
+    The lift must stay small and not be growing, as it does on the way out of a saddle.
+    """
+    rules, coarse = task.rules, rounding > 1e-10
+    small = lift <= jnp.maximum(rules.tol / HORIZON, jnp.where(coarse, rounding, NO_LIFT))
+    fallen = ~(value >= run.objective - jnp.maximum(rules.tol, 64 * rounding))
+    fallen &= task.model.ridge is None
+    climbing = coarse & ~(value - run.objective <= rules.tol / 10)
+    calm = jnp.where(small & ~fallen & ~climbing & (rules.tol > 0), run.calm + 1, 0)
+    calm_lift = jnp.where(calm <= 1, lift, run.calm_lift)
+    shrinking = coarse | (lift <= jnp.maximum(calm_lift, NO_LIFT))
+    brisk = (run.passes > 0) & (run.passes < rules.brisk)
+    needed = jnp.where(coarse, CALM_IN_FLOAT32, jnp.where(brisk, 1, CALM_STEPS))
+    # Where no row is in doubt, one M step lands on the optimum itself.
+    landed = (calm == 1) & (lift <= 10 * NO_LIFT) & (run.calm_lift > 1e-8) & ~coarse
+    return (calm >= needed) & shrinking | landed, calm, calm_lift
+
+
+def _is_beaten(rules: Rules, run: Run, value: Scalar, lift: Scalar) -> Flag:
+    prospect = value + rules.patience * jnp.maximum(2 * lift, value - run.objective)
+    return (prospect < rules.rival) & (run.passes >= PASSES_OF_GRACE)
+
+
+def _status(spent: Flag, converged: Flag, collapsed: Flag, finite: Flag, lost: Flag) -> Array:
+    """``lost`` ends a run by itself. Any other ending needs a ``finite`` point to report."""
+    status = jnp.where(spent, Status.budget, Status.running)
+    status = jnp.where(converged, Status.converged, status)
+    status = jnp.where(lost | (status > 0) & ~finite, Status.non_finite, status)
+    return jnp.where((status > 0) & collapsed, Status.degenerate, status)
+
+
 def advance(
-    task: Task, run: Run, stats: Stats, step: tuple[Any, Params, Any], reach: Any, rounding: Any
+    task: Task, run: Run, stats: Stats, step: tuple[Any, Params, Any], accuracy: Accuracy
 ) -> tuple[Run, Float[Array, " 3"]]:
     """Take in the pass at ``run.point`` and the solver's answer: its state, next point and cost.
 
-    The pass was accurate to ``rounding`` for components within ``reach``. Returns the run and its
-    line of the trace (passes, objective, bound), which is NaN if it did not move.
+    Returns the run and its line of the trace (passes, objective, bound), which is NaN if it did
+    not move.
     """
     model, rules, solver, (state, next_point, cost) = task.model, task.rules, task.solver, step
     value, target = model.objective(stats), model.m_step(stats)
     here, there = Gaussians.of(run.point), Gaussians.of(target)
-    present, finite = model.penalty.present > 0, jnp.isfinite(value)
+    present, finite, first = model.penalty.present > 0, jnp.isfinite(value), run.passes == 0
+    guarded, ridged = hasattr(solver, "incumbent"), model.ridge is not None
 
-    thin, starved = _thin(rules, run.point, here), _starved(rules, stats, here)
-    collapsed = (present & (thin | starved | _thin(rules, target, there))).any()
     # Of two points that differ by rounding, the later is the nearer to the optimum.
     blur = 8 * jnp.finfo(value.dtype).eps * (1 + jnp.abs(value))
-    better = finite & ((value >= run.objective - blur) | (model.ridge is not None))
-    fell_in = better & (present & thin).any() & rules.stop_on_collapse & (run.passes > 0)
+    better = finite & ((value >= run.objective - blur) | ridged)
+    thin, starved = _thin(rules, run.point, here), _starved(rules, stats, here)
+    fell_in = better & (present & thin).any() & rules.stop_on_collapse & ~first
 
-    # The sums must also resolve the components that the M step makes of them.
-    worst = jnp.where(present, here.reach(), 0).max()
-    resolved = ((there.reach() <= 100 * reach) | starved | ~present).all()
-    exact = ((worst <= reach) & resolved & finite) | jnp.isinf(reach)
-    guarded = hasattr(solver, "incumbent")
-    matters = value + rounding * worst >= run.objective if guarded else jnp.isfinite(worst)
-    inexact = ~exact & (matters | (run.passes == 0)) & ~fell_in
+    exact, reach = _is_exact(here, there, present, starved, accuracy.reach)
+    exact = exact & finite | jnp.isinf(accuracy.reach)
+    # A trial that is rejected whatever its rounding is no reason for a slower kernel.
+    matters = value + accuracy.rounding * reach >= run.objective if guarded else jnp.isfinite(reach)
+    inexact = ~exact & (matters | first) & ~fell_in
     better &= exact
     if rules.rough_start is not None:
-        better &= ~rules.rough_start | (run.passes > 0)
+        better &= ~(rules.rough_start & first)
 
-    # The lift must stay small and not be growing, as it does on the way out of a saddle.
-    lift, coarse = divergence(target, run.point), rounding > 1e-10
-    small = lift <= jnp.maximum(rules.tol / HORIZON, jnp.where(coarse, rounding, 1e-15))
-    settled = (value >= run.objective - jnp.maximum(rules.tol, 64 * rounding)) | (
-        model.ridge is not None
-    )
-    steady = jnp.where(coarse, value - run.objective <= rules.tol / 10, True)
-    calm = jnp.where(small & settled & steady & (rules.tol > 0), run.calm + 1, 0)
-    calm_lift = jnp.where(calm <= 1, lift, run.calm_lift)
-    shrinking = coarse | (lift <= jnp.maximum(calm_lift, 1e-15))
-    # Where no row is in doubt, one M step lands on the optimum itself.
-    landed = (calm == 1) & (lift <= 1e-14) & (run.calm_lift > 1e-8) & ~coarse
-    needed = jnp.where(coarse, 10, jnp.where((run.passes > 0) & (run.passes < rules.brisk), 1, 3))
-    converged = (calm >= needed) & shrinking | landed
-
+    collapsed = (present & (thin | starved | _thin(rules, target, there))).any()
     collapsed = jnp.where(better, collapsed, run.collapsed) | fell_in
-    lost = jnp.where(finite, 0, run.lost + 1)
-    prospect = value + rules.patience * jnp.maximum(2 * lift, value - run.objective)
-    beaten = better & (prospect < rules.rival) & (run.passes >= 4)
-    status = jnp.where(beaten | (run.passes >= rules.max_passes), Status.budget, Status.running)
-    status = jnp.where(converged | fell_in, Status.converged, status)
-    failed = (lost >= LOST_PASSES) | (status > 0) & ~finite & ((not guarded) | (run.passes == 0))
-    status = jnp.where(failed, Status.non_finite, status)
-    status = jnp.where((status > 0) & collapsed, Status.degenerate, status)
+    lift, lost = divergence(target, run.point), jnp.where(finite, 0, run.lost + 1)
+    converged, calm, calm_lift = _calmness(task, run, value, lift, accuracy.rounding)
+    status = _status(
+        spent=better & _is_beaten(rules, run, value, lift) | (run.passes >= rules.max_passes),
+        converged=converged | fell_in,
+        collapsed=collapsed,
+        finite=finite | guarded & ~first,
+        lost=lost >= LOST_PASSES,
+    )
 
-    height = value if model.ridge is not None else jnp.maximum(value, run.objective)
+    height = value if ridged else jnp.maximum(value, run.objective)
     best, objective, log_likelihood = choose(
         better,
         (run.point, height, stats.log_likelihood),
         (run.best, run.objective, run.log_likelihood),
     )
-    bound = model.lower_bound(next_point, stats) if getattr(solver, "bounded", False) else run.bound
-    passes = run.passes + jnp.where(status > 0, 0, cost)
+    bounded = getattr(solver, "bounded", False)
     moved = Run(
-        state,
-        next_point,
-        best,
-        objective,
-        log_likelihood,
-        collapsed,
-        passes,
-        bound,
-        calm,
-        calm_lift,
-        lost,
-        status,
+        state=state,
+        point=next_point,
+        best=best,
+        objective=objective,
+        log_likelihood=log_likelihood,
+        collapsed=collapsed,
+        passes=run.passes + jnp.where(status > 0, 0, cost),
+        bound=model.lower_bound(next_point, stats) if bounded else run.bound,
+        calm=calm,
+        calm_lift=calm_lift,
+        lost=lost,
+        status=status,
     )
-
     running = run.status == Status.running
     paused = replace(run, status=jnp.where(running, Status.inexact, run.status))
     line = jnp.stack([run.passes, solver.incumbent(state) if guarded else value, run.bound])

@@ -10,13 +10,14 @@ import numpy as np
 
 from gmm_jax.core.families import Family, family_named
 from gmm_jax.core.model import Model
-from gmm_jax.core.mstep import Fixed
+from gmm_jax.core.mstep import Fixed, project
 from gmm_jax.core.params import Params
 from gmm_jax.core.planning import Shape
 from gmm_jax.core.variational import VariationalModel
 from gmm_jax.data import limits, sampling, scaling
 from gmm_jax.data.checks import Dataset
 from gmm_jax.fitting import options, starts
+from gmm_jax.fitting.compiling import program
 from gmm_jax.fitting.driver import Outcome, Watch, drive
 from gmm_jax.fitting.ground import SURVEY_ROWS, Ground, check_size, choose_precision, sample_size
 from gmm_jax.fitting.monitor import Task
@@ -24,6 +25,12 @@ from gmm_jax.fitting.moves import Moves
 from gmm_jax.fitting.runtime import precision, stack
 from gmm_jax.fitting.schedule import Schedule, Work
 from gmm_jax.fitting.tasks import Budget, build_tasks, fewest_rows, padded
+from gmm_jax.solvers import SOLVERS
+
+
+@program()
+def _projected(points: Params, family: Family) -> Params:
+    return jax.vmap(project, (0, None))(points, family)
 
 
 @dataclass(frozen=True, eq=False)
@@ -166,7 +173,23 @@ class Problem:
         finite = all(np.isfinite(a).all() for a in (point.weights, point.means, point.scales))
         if not (finite and point.widths.all()):
             raise ValueError("init must be finite, with positive definite covariances")
+        if self.fixed is not None and self.fixed.covariances.any():
+            self._check_can_hold(init, point, self.fixed.covariances)
         return point
+
+    @precision()
+    def _check_can_hold(self, init: list[Params], points: Params, held: np.ndarray) -> None:
+        """A start is moved into its family, which changes the volume of any that lay outside."""
+        inside = jax.device_get(_projected(points, self.family))
+        volumes = np.log(inside.widths * self.ground.scaling.scale).sum(-1)
+        for params, volume in zip(init, volumes, strict=True):
+            if (
+                held & (abs(np.log(np.asarray(params.widths, float)).sum(-1) - volume) > 1e-5)
+            ).any():
+                raise ValueError(
+                    f"the covariances of init are not in the family {self.family_name}, so they "
+                    "cannot be fixed. Give some that are, or use the full family."
+                )
 
     def tasks(
         self,
@@ -241,5 +264,6 @@ class Problem:
         name = getattr(solver, "name", None)
         if self.ridge is not None and name != "em":
             raise ValueError("ridge= changes the M step alone, so it needs solver em")
-        if self.variational and name not in ("em", "qn2", "squarem", "anderson", "overrelaxed"):
-            raise ValueError("variational Bayes needs em, qn2, squarem, anderson or overrelaxed")
+        if self.variational and not getattr(solver, "follows_em", False):
+            able = [name for name, one in SOLVERS.items() if hasattr(one, "follows_em")]
+            raise ValueError(f"variational Bayes needs one of the solvers {', '.join(able)}")

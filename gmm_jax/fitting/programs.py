@@ -20,14 +20,14 @@ from gmm_jax.core.params import Params
 from gmm_jax.core.pytree import choose
 from gmm_jax.data.sources import Block
 from gmm_jax.fitting.compiling import program
-from gmm_jax.fitting.monitor import Run, Status, Task, advance
+from gmm_jax.fitting.monitor import Accuracy, Run, Status, Task, advance
 from gmm_jax.fitting.runtime import pick
 from gmm_jax.solvers.guard import Guarded
 
 # The families without a closed form iterate.
 PROJECTIONS = 20
-# The reach and the rounding error of the kernel in use.
-Accuracy = Float[Array, " 2"]
+# An `Accuracy` as one array, which is quicker to pass.
+Pair = Float[Array, " 2"]
 
 
 def _each(function: Callable[..., Any], batch: Any = jax.vmap) -> Callable[..., Any]:
@@ -107,7 +107,7 @@ def steps(
     tasks: Task,
     runs: Run,
     block: Block,
-    accuracy: Accuracy,
+    accuracy: Pair,
     count: Any,
 ) -> tuple[Run, Float[Array, "runs most 3"]]:
     """Up to ``count`` ≤ ``most`` steps on rows that are at hand, which ``hands_on`` solvers see.
@@ -132,7 +132,7 @@ def steps(
         else:
             model = replace(task.model, evaluate=evaluate if hands_on else None)
             step = _step(replace(task, model=model), run, stats)
-        return advance(task, run, stats, step, *accuracy)
+        return advance(task, run, stats, step, Accuracy(*accuracy))
 
     def unfinished(carry: tuple[Any, Run, Array]) -> Array:
         return (carry[0] < count) & (carry[1].status == Status.running).any()
@@ -167,7 +167,7 @@ def partial_sums(
 
 @program(stacked=3)
 def step_from_sums(
-    tasks: Task, runs: Run, sums: Float[Array, "runs sums"], accuracy: Accuracy
+    tasks: Task, runs: Run, sums: Float[Array, "runs sums"], accuracy: Pair
 ) -> tuple[Run, Float[Array, "runs 4"], Gaussians]:
     """One step from the totals of `partial_sums`. Also returns each run's line of the trace with
     its status, and what the next pass scores rows with."""
@@ -178,7 +178,7 @@ def step_from_sums(
         stats = Stats(point, *unravel(sums))
         task = replace(task, model=task.model.knowing(stats))
         step, spent = _step(task, run, stats), run.passes
-        run, line = advance(task, run, stats, step, *accuracy)
+        run, line = advance(task, run, stats, step, Accuracy(*accuracy))
         # The same as scoring `run.point`, but with factors that were inverted already.
         scorer = choose(run.passes > spent, *map(task.model.gaussians, (step[1], point)))
         return run, jnp.append(line, run.status), scorer

@@ -12,7 +12,7 @@ from gmm_jax.core import density
 from gmm_jax.core.params import Params
 from gmm_jax.data import limits
 from gmm_jax.data.archive import read_archive, write_archive
-from gmm_jax.data.tables import Table, is_frame, read_table
+from gmm_jax.data.tables import Table, by_name_or_place, may_have_names, read_table
 from gmm_jax.fitting.scoring import draw, score
 
 FORMAT_VERSION = 1
@@ -82,17 +82,10 @@ class Fit:
 
     def table(self, x: Any) -> Table:
         """The model's columns of ``x``: by name if both have names, otherwise by position."""
-        has_names = is_frame(x) or isinstance(x, str | os.PathLike) or callable(x)
-        has_names = x.named if isinstance(x, Table) else has_names
-        try:
-            table = read_table(x, columns=list(self.columns) if self.named and has_names else None)
-        except ValueError as error:
-            try:
-                table = read_table(x)
-            except ValueError:
-                raise error from None
-            if table.named:
-                raise
+        if self.named and may_have_names(x):
+            table = by_name_or_place(lambda names: read_table(x, columns=names), self.columns)
+        else:
+            table = read_table(x)
         picked = " ".join(self.columns[:10]) + " ..." * (len(self.columns) > 10)
         way_out = f"pick them with --columns {picked}, or read_table(x, columns=fit.columns)."
         if table.values.shape[1] != len(self.columns):

@@ -32,6 +32,7 @@ class Anderson(Guarded):
 
     memory: int = static(8)
     name = "anderson"
+    follows_em = True
 
     def init(self, model: Model, params: Params) -> State:
         last = jnp.stack([model.origin] * 2)

@@ -17,6 +17,8 @@ class Solver(Protocol):
     - ``name``: how reports call it.
     - ``incumbent(state)``: the objective at its last accepted point, if it makes trial steps.
       The trace then follows that.
+    - ``follows_em = True``: it steers by M steps alone. It can then do variational Bayes, and is
+      quick enough to start for the short trials of a search.
     - ``bounded = True``: record EM's lower bound in the trace.
     - ``batch_size``: receive statistics of that many random rows, scaled up to all rows.
     - ``needs_data()`` and ``cost(state)``: it calls ``model.evaluate`` itself, and its last

@@ -11,6 +11,7 @@ class EM:
     """Maximise the lower bound in closed form. The next pass makes it tight again."""
 
     name = "em"
+    follows_em = True
     bounded = True
 
     def init(self, model: Model, params: Params) -> None:

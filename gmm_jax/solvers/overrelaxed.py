@@ -18,6 +18,7 @@ class OverRelaxed(Guarded):
 
     growth: float = 1.2
     name = "overrelaxed"
+    follows_em = True
 
     def init(self, model: Model, params: Params) -> State:
         return Guard.at(model, params), jnp.ones_like(model.rows)

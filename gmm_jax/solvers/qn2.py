@@ -46,6 +46,7 @@ class QN2(Guarded):
 
     memory: int = static(10)
     name = "qn2"
+    follows_em = True
 
     def init(self, model: Model, params: Params) -> State:
         zero, count = model.origin, jnp.zeros((), int)

@@ -26,6 +26,7 @@ class Squarem(Guarded):
     """A cycle of three passes: two EM steps, a jump along their curve, and EM to steady it."""
 
     name = "squarem"
+    follows_em = True
 
     def init(self, model: Model, params: Params) -> State:
         one = jnp.ones_like(model.rows)
