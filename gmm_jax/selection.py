@@ -24,7 +24,7 @@ from gmm_jax.fitting.progress import Progress
 from gmm_jax.fitting.result import Fit
 from gmm_jax.fitting.runtime import pick
 from gmm_jax.fitting.scoring import score
-from gmm_jax.fitting.tasks import Budget, padded
+from gmm_jax.fitting.tasks import Budget, with_spare_slots
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -159,5 +159,5 @@ def _row_scores(fit: Fit, table: Table, slots: int) -> np.ndarray:
     if not np.isfinite(fit.log_likelihood):
         return np.full((len(table.values), 2), np.nan)
     layout = "diagonal" if fit.params.scales.ndim == 2 else "full"
-    params = padded(pick(fit.params, None), Shape(slots, len(fit.columns), layout))
+    params = with_spare_slots(pick(fit.params, None), Shape(slots, len(fit.columns), layout))
     return score(density.certainty, pick(params, 0), table)

@@ -18,6 +18,7 @@ from jaxtyping import Array, Float, Int
 from gmm_jax.core import factors
 from gmm_jax.core.device import on_cpu
 from gmm_jax.core.factors import Factors, Vectors
+from gmm_jax.core.linalg import dot
 from gmm_jax.core.params import Params
 from gmm_jax.core.pytree import pytree
 
@@ -79,10 +80,6 @@ class Kernel(NamedTuple):
     finish: Callable[[Any], Moments]
     omitted: Callable[[Any], Any] = lambda totals: 0
     rereads: bool = True
-
-
-def dot(a: Array, b: Array) -> Array:
-    return jnp.matmul(a, b, precision="highest")
 
 
 def over_rows(a: Float[Array, "... i rows"], b: Float[Array, "... j rows"]) -> Array:

@@ -18,10 +18,10 @@ from gmm_jax.core.kernels import (
     Moments,
     Scores,
     Some,
-    dot,
     down,
     over_rows,
 )
+from gmm_jax.core.linalg import dot
 
 Slopes = Float[Array, "components features"]
 Features = Float[Array, "features rows"]

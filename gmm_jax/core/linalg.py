@@ -24,12 +24,14 @@ SMALL = 16
 MOST_SWEEPS = 30
 
 
-def product(a: Float[Array, "... i j"], b: Float[Array, "... j k"]) -> Float[Array, "... i k"]:
-    """``a @ b`` at full precision, for stacks of small matrices as well as large ones."""
-    if a.shape[-1] <= 6:
-        return (a[..., None] * b[..., None, :, :]).sum(-2)
+def dot(a: Float[Array, "... i j"], b: Float[Array, "... j k"]) -> Float[Array, "... i k"]:
     # GPUs round matrix products to 10 bits by default, which breaks EM's monotone ascent.
     return jnp.matmul(a, b, precision="highest")
+
+
+def product(a: Float[Array, "... i j"], b: Float[Array, "... j k"]) -> Float[Array, "... i k"]:
+    """`dot`, but quicker for stacks of small matrices."""
+    return (a[..., None] * b[..., None, :, :]).sum(-2) if a.shape[-1] <= 6 else dot(a, b)
 
 
 def outer(a: Float[Array, "... i"], b: Float[Array, "... j"]) -> Float[Array, "... i j"]:

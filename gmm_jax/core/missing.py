@@ -18,13 +18,13 @@ from gmm_jax.core.kernels import (
     Kernel,
     Moments,
     Scores,
-    dot,
     down,
     over_rows,
     unwhiten,
     white_sums,
     whiten,
 )
+from gmm_jax.core.linalg import dot
 
 Deviations = Float[Array, "components dims rows"]
 

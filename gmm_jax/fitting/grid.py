@@ -118,27 +118,29 @@ class Grid:
         rows = problem.ground.data.count
         return -2 * rows * height + problem.parameters * (2 if self.lenient else np.log(rows))
 
-    def _is_new(self, run: Outcome | None, source: int, user: int) -> bool:
-        """Whether model ``source`` has moved on, to ``run``, since ``user`` last began from it."""
+    def _claim(self, run: Outcome | None, source: int, user: int) -> bool:
+        """Whether model ``source`` has moved on, to ``run``, since ``user`` last began from it.
+        If so, ``user`` is taken to begin from it now."""
         if run is None or not run.sound[0]:
             return True
         if new := run.objective[0] > self._used.get((source, user), -np.inf) + TELLING_GAIN:
             self._used[source, user] = run.objective[0]
         return new
 
+    def _lenders(self, ranked: list[int]) -> dict[int, list[tuple[int, Params]]]:
+        """The best sound models at each K, with their parameters in the data's units."""
+        lent: dict[int, list[tuple[int, Params]]] = {}
+        for i in filter(lambda i: np.isfinite(self.score(i)), ranked):
+            problem = self.problems[i]
+            if len(lenders := lent.setdefault(problem.k, [])) < LENDERS:
+                lenders.append((i, problem.ground.scaling.restore(pick(self.best[i].params, 0))))
+        return lent
+
     def borrow(self) -> None:
         """Try each model from the best others at its K, and from its own K − 1 with a split."""
-        lent: dict[int, list[tuple[int, Params]]] = {}
         before, heights = list(self.best), [self.height(i) for i in range(len(self.best))]
         ranked = sorted(range(len(self.problems)), key=self.score)
-        lead = self.score(ranked[0])
-        for i in ranked:
-            problem = self.problems[i]
-            if (
-                np.isfinite(self.score(i))
-                and len(lenders := lent.setdefault(problem.k, [])) < LENDERS
-            ):
-                lenders.append((i, problem.ground.scaling.restore(pick(self.best[i].params, 0))))
+        lead, lent = self.score(ranked[0]), self._lenders(ranked)
         rng = np.random.default_rng(self.seed)
         converted: dict[Any, Params] = {}
 
@@ -151,7 +153,7 @@ class Grid:
             points = [pick(self.fresh(problem), slice(1, None))] * (i in self._owed)
             self._owed.discard(i)
             for j, offer in offers:
-                if j != i and self._is_new(before[j], j, i):
+                if j != i and self._claim(before[j], j, i):
                     if (key := (j, problem.ground, problem.family.layout)) not in converted:
                         converted[key] = problem.given(offer)
                     points.append(converted[key])
@@ -160,7 +162,7 @@ class Grid:
             if (
                 follows
                 and np.isfinite(self.score(i - 1))
-                and self._is_new(self.best[i - 1], i - 1, i)
+                and self._claim(self.best[i - 1], i - 1, i)
             ):
                 points.append(problem.moves(pick(self.best[i - 1].params, 0), rng).grow())
             return _once(stack([self.best[i].params, *points]), against(self.best[i], TRIAL))
@@ -172,7 +174,7 @@ class Grid:
         """Give the full search to the models that could still win."""
         ranked = sorted(range(len(self.problems)), key=self.score)[:CONTENDERS]
         # A search that found nothing would find nothing again from the same place.
-        ranked = [i for i in ranked if self._is_new(self.best[i], i, i)]
+        ranked = [i for i in ranked if self._claim(self.best[i], i, i)]
         self.improve(
             lambda i: explore(self.problems[i], self.seed, self.best[i]) if i in ranked else None
         )

@@ -7,10 +7,9 @@ from functools import partial
 
 import jax
 import numpy as np
-from jaxtyping import Float
 
 from gmm_jax.core.device import on_cpu
-from gmm_jax.core.families import Family, family_named
+from gmm_jax.core.families import family_named
 from gmm_jax.core.model import Model
 from gmm_jax.core.params import Params
 from gmm_jax.core.planning import Shape
@@ -39,71 +38,94 @@ PATIENCE = 10
 BRISK = 8.0
 
 
-def fit_together(
-    rows: Stack, groups: Numbers, k: int, family: str, seeds: int | None, seed: int,
-    budget: Budget, progress: Progress, fits: dict[int, Fit],
-) -> None:  # fmt: skip
-    """Put each group's best sound fit so far in ``fits``, where it survives Ctrl-C."""
-    row, dims = family_named(family), len(rows.table.columns)
-    budget = replace(budget, patience=PATIENCE, brisk=BRISK)
-    exact, complete = Precision(rows.dtype, rows.dtype), not rows.gaps
-    schedule = Schedule.choose(Shape.within(row, k, dims), 128, exact, 1024, Work.groups, complete)
-    reached, count = np.full(len(rows.sizes), -np.inf), len(KINDS) if seeds is None else seeds
-    wins: deque[tuple[Numbers, Scaling, Outcome]] = deque()
-    lock = threading.Lock()
+class GroupBatch:
+    """Keeps each group's best sound fit so far in ``fits``, where it survives Ctrl-C."""
 
-    def hand_over() -> None:
-        """Making a `Fit` holds the GIL, so it is left to the thread that finishes first."""
-        with lock:
-            while wins:
-                fits.update(_fits(rows, *wins[0], family))
-                wins.popleft()
+    def __init__(
+        self, rows: Stack, k: int, family: str, *, seeds: int | None, seed: int, budget: Budget,
+        progress: Progress,
+    ) -> None:  # fmt: skip
+        self.rows, self.k, self.family, self.seeds, self.seed = rows, k, family, seeds, seed
+        self.budget, self.progress = replace(budget, patience=PATIENCE, brisk=BRISK), progress
+        self.shape = Shape.within(family_named(family), k, len(rows.table.columns))
+        exact = Precision(rows.dtype, rows.dtype)
+        self.schedule = Schedule.choose(self.shape, 128, exact, 1024, Work.groups, not rows.gaps)
+        self.fits: dict[int, Fit] = {}
+        self._starts = len(KINDS) if seeds is None else seeds
+        self._to_beat = np.full(len(rows.sizes), -np.inf)
+        self._wins: deque[tuple[Numbers, Scaling, Outcome]] = deque()
+        self._handing_over = threading.Lock()
 
-    def solve(starter: Starter, places: Numbers, points: Params) -> tuple[Numbers, Params]:
+    def fit(self, groups: Numbers) -> None:
+        sizes, k = self.rows.sizes, self.k
+        try:
+            # A few rows may lack a direction that the whole group has.
+            for most in [k * max(48, 8 * self.shape.dims)] * (k > 1) + [sizes.max(initial=1)]:
+                pieces = _pieces(self.rows, groups, most, k, self._starts)
+                spread(partial(self._fit_piece, most), pieces, cores())
+                groups = groups[np.isinf(self._to_beat[groups]) & (sizes[groups] > most)]
+        finally:
+            self._hand_over()
+
+    def _fit_piece(self, most: int, piece: Numbers) -> None:
+        starter = Starter(self.rows, piece, most, self.k, family_named(self.family), self.seed)
+        if not len(places := np.arange(len(starter.groups))):
+            return
+        solve, count = partial(self._solve, starter), self._starts
+        fitted, params = solve(places, first := starter.first())
+        if self.k == 1:
+            return
+        if self.seeds is None:
+            places = np.delete(places, fitted[starter.trusted(fitted, params)])
+        if len(places) and count > 1:
+            solve(*starter.further(places, first, range(1, count)))
+        if len(places := self._unsound(starter)) and count < len(KINDS):
+            solve(*starter.further(places, first, range(count, len(KINDS))))
+        if len(places := self._unsound(starter)):
+            solve(*starter.cored(places, first, MORE_STARTS))
+        self._hand_over()
+
+    def _unsound(self, starter: Starter) -> Numbers:
+        return np.flatnonzero(np.isinf(self._to_beat[starter.groups]))
+
+    def _solve(self, starter: Starter, places: Numbers, points: Params) -> tuple[Numbers, Params]:
         """Returns the places that gained a better fit, and those fits."""
         if not len(places):
             return places, points
-        owners, scaling = starter.groups[places], starter.scaling(places)
-        tasks = _tasks(rows, owners, scaling, points, row, budget, reached[owners])
-        progress.stage = f"{np.isfinite(reached).sum():,} of {len(rows.sizes):,} groups fitted"
-        outcome = drive(rows.source, tasks, schedule, Watch(progress))
+        owners, to_beat = starter.groups[places], self._to_beat
+        tasks = self._tasks(owners, starter.scaling(places), points)
+        self.progress.stage = f"{np.isfinite(to_beat).sum():,} of {len(to_beat):,} groups fitted"
+        outcome = drive(self.rows.source, tasks, self.schedule, Watch(self.progress))
         best = outcome.ranking()
         best = best[np.unique(owners[best], return_index=True)[1]]
-        best = best[outcome.sound[best] & (outcome.objective[best] > reached[owners[best]])]
+        best = best[outcome.sound[best] & (outcome.objective[best] > to_beat[owners[best]])]
         owners, won = owners[best], pick(outcome, best)
-        reached[owners] = won.objective + REAL_GAIN
-        wins.append((owners, starter.scaling(places[best]), won))
+        to_beat[owners] = won.objective + REAL_GAIN
+        self._wins.append((owners, starter.scaling(places[best]), won))
         if outcome.interrupted:
             raise KeyboardInterrupt
         return places[best], won.params
 
-    def unsound(starter: Starter) -> Numbers:
-        return np.flatnonzero(np.isinf(reached[starter.groups]))
+    def _tasks(self, owners: Numbers, scaling: Scaling, points: Params) -> Task:
+        rows, family = self.rows, family_named(self.family)
+        begins, sizes, totals = rows.begins[owners], rows.sizes[owners], rows.totals[owners]
+        unit = np.minimum(totals / sizes, 1)
+        model = Model(points, family, options.guard(scaling, np.ones(self.k), unit), totals)
+        rules = self.budget.rules(scaling.floor, fewest_rows(family, self.shape.dims), unit)
+        model, rules = jax.tree.map(
+            lambda a: a if np.ndim(a) else np.full(len(owners), a),
+            (model, replace(rules, rival=self._to_beat[owners])),
+        )
+        shift = scaling.shift - rows.origins[owners]
+        own = {"start": begins, "stop": begins + sizes, "shift": shift, "scale": scaling.scale}
+        return build_tasks(model, SHORT_MEMORY, rules, points, 0, own=own, stacked=True)
 
-    def fit_piece(most: int, piece: Numbers) -> None:
-        starter = Starter(rows, piece, most, k, row, seed)
-        if not len(places := np.arange(len(starter.groups))):
-            return
-        fitted, params = solve(starter, places, first := starter.first())
-        if k == 1:
-            return
-        if seeds is None:
-            places = np.delete(places, fitted[starter.trusted(fitted, params)])
-        if len(places) and count > 1:
-            solve(starter, *starter.further(places, first, range(1, count)))
-        if len(places := unsound(starter)) and count < len(KINDS):
-            solve(starter, *starter.further(places, first, range(count, len(KINDS))))
-        if len(places := unsound(starter)):
-            solve(starter, *starter.cored(places, first, MORE_STARTS))
-        hand_over()
-
-    try:
-        # A few rows may lack a direction that the whole group has.
-        for most in [k * max(48, 8 * dims)] * (k > 1) + [rows.sizes.max(initial=1)]:
-            spread(partial(fit_piece, most), _pieces(rows, groups, most, k, count), cores())
-            groups = groups[np.isinf(reached[groups]) & (rows.sizes[groups] > most)]
-    finally:
-        hand_over()
+    def _hand_over(self) -> None:
+        """Making a `Fit` holds the GIL, so it is left to the thread that finishes first."""
+        with self._handing_over:
+            while self._wins:
+                self.fits.update(_fits(self.rows, *self._wins[0], self.family))
+                self._wins.popleft()
 
 
 def _pieces(rows: Stack, groups: Numbers, most: int, k: int, tries: int) -> list[Numbers]:
@@ -118,24 +140,6 @@ def _pieces(rows: Stack, groups: Numbers, most: int, k: int, tries: int) -> list
         count = -(-cells // (room * cores())) * cores() if 16 * cells > room else 1
         pieces += [members[i::count] for i in range(min(count, len(members)))]
     return pieces
-
-
-def _tasks(
-    rows: Stack, owners: Numbers, scaling: Scaling, points: Params, family: Family, budget: Budget,
-    rivals: Float[np.ndarray, " runs"],
-) -> Task:  # fmt: skip
-    k, dims = points.means.shape[1:]
-    begins, sizes, totals = rows.begins[owners], rows.sizes[owners], rows.totals[owners]
-    unit = np.minimum(totals / sizes, 1)
-    penalty = options.guard(scaling, np.ones(k), unit)
-    model = Model(points, family, penalty, totals)
-    rules = replace(budget.rules(scaling.floor, fewest_rows(family, dims), unit), rival=rivals)
-    model, rules = jax.tree.map(
-        lambda a: a if np.ndim(a) else np.full(len(owners), a), (model, rules)
-    )
-    shift = scaling.shift - rows.origins[owners]
-    own = {"start": begins, "stop": begins + sizes, "shift": shift, "scale": scaling.scale}
-    return build_tasks(model, SHORT_MEMORY, rules, points, 0, own=own, stacked=True)
 
 
 def _fits(

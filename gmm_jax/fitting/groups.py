@@ -15,7 +15,7 @@ from gmm_jax.data.output import plural
 from gmm_jax.data.stack import Stack
 from gmm_jax.fitting.fit import fit
 from gmm_jax.fitting.ground import check_size, choose_precision
-from gmm_jax.fitting.groupbatch import fit_together
+from gmm_jax.fitting.groupbatch import GroupBatch
 from gmm_jax.fitting.progress import Progress
 from gmm_jax.fitting.result import Fit
 from gmm_jax.fitting.runtime import precision
@@ -94,12 +94,13 @@ def fit_groups(
         int(i): f"it needs {needed} rows and has {rows[i]:g}" for i in np.flatnonzero(rows < needed)
     }
 
-    fits: dict[int, Fit] = {}
+    shown = Progress(progress)
+    batch = GroupBatch(stack, k, family, seeds=seeds, seed=seed, budget=budget, progress=shown)
+    fits = batch.fits
     settings: Any = {"family": family, "seed": seed, "max_passes": max_passes, "tol": tol}
     try:
-        with Progress(progress) as shown, precision():
-            small = np.flatnonzero((rows >= needed) & (stack.sizes <= MOST_ROWS))
-            fit_together(stack, small, k, family, seeds, seed, budget, shown, fits)
+        with shown, precision():
+            batch.fit(np.flatnonzero((rows >= needed) & (stack.sizes <= MOST_ROWS)))
             for i in sorted(set(range(len(names))) - fits.keys() - failed.keys()):
                 shown.update(len(fits), len(names), 0)
                 try:

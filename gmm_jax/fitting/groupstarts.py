@@ -14,7 +14,7 @@ from gmm_jax.data.survey import survey
 from gmm_jax.fitting import starts
 from gmm_jax.fitting.misfit import misfit, moment_count
 from gmm_jax.fitting.runtime import pick, stack
-from gmm_jax.fitting.whitening import gaps
+from gmm_jax.fitting.whitening import widths_apart
 
 KINDS = ("kmeans++", "rescaled", "sphered", "random-rows")
 # In widths. The two halves of a cluster lie under 3.5 apart.
@@ -22,7 +22,7 @@ APART = 4
 # A `misfit` that one Gaussian component in ten reaches by chance.
 SUSPECT = 1.3
 # A poor start costs far more than a careful one: it converges slowly, and then needs others.
-TRIES = 5
+SEEDING_TRIES = 5
 
 
 class Starter:
@@ -65,7 +65,9 @@ class Starter:
 
         kind, (z, weights) = KINDS[run % len(KINDS)], rows
         shape = self._k, self._layout, floor
-        return starts.make(kind, z, weights, *shape, random, units=units, rounds=2, tries=TRIES)
+        return starts.make(
+            kind, z, weights, *shape, random, units=units, rounds=2, tries=SEEDING_TRIES
+        )
 
     def first(self) -> Params:
         """A start for every group."""
@@ -93,7 +95,7 @@ class Starter:
         uniform = starts.streams(self._seed, range(1))(count).repeat(len(places), 0)
         centres = starts.draw(z.mT, weights, uniform).reshape(len(each), -1)
         points = pick(first, places := places.repeat(count))
-        host = gaps(points, centres[:, None])[..., 0].argmin(1)
+        host = widths_apart(points, centres[:, None])[..., 0].argmin(1)
         moved = each, points.logits.argmin(1)
         points.logits[moved], points.means[moved] = points.logits[each, host], centres
         if points.scales.shape[1] > 1:
@@ -105,7 +107,7 @@ class Starter:
         """A poor optimum wastes a component: on very few rows, or on half of a cluster. In the
         second case, some component must also make up for it, and does not look Gaussian."""
         dims, fewest = fits.means.shape[2], fits.weights.min(1) * self._sizes[places]
-        apart = (gaps(fits, fits.means) + APART * np.eye(self._k) >= APART).all((1, 2))
+        apart = (widths_apart(fits, fits.means) + APART * np.eye(self._k) >= APART).all((1, 2))
         trusted = apart & (fewest > 2 * dims + 2)
         close = np.flatnonzero(~apart & (fewest > 1.5 * moment_count(dims)))
         each = self._k * dims * self._weights.shape[1]

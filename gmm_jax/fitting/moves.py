@@ -1,7 +1,7 @@
 """Moves out of a local optimum: remove a component that is little missed, and split another."""
 
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -19,6 +19,17 @@ ROWS_A_COMPONENT = 128
 SEEDS, LOCAL_DIMS = 96, 8
 # In nats for each of a component's own rows.
 CLEAR_LOSS = 0.15
+FIRST_FEW = 4
+# The way to split that keeps a component and adds a narrow core.
+CORE = -1
+
+
+class Move(NamedTuple):
+    """A ``removed`` number of K adds a component. ``way`` is one of `Splits`, or `CORE`."""
+
+    removed: int
+    split: int
+    way: int
 
 
 class Moves:
@@ -67,11 +78,11 @@ class Moves:
         return Removals.of(self.params, self._scores, self._gamma, self._rows[1])
 
     def halves(self, component: int, way: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Log-weights, means and factors. Way −1 keeps the component and adds a narrow core."""
+        """Log-weights, means and factors."""
         params, splits = self.params, self.splits
         scale = np.asarray(params.scales[component % len(params.scales)])
         log_weight, mean = params.log_weights[component], params.means[component]
-        if way < 0:
+        if way == CORE:
             step = self.rng.normal(size=len(mean))
             core = mean + (scale * step if self.diagonal else scale @ step)
             return (
@@ -91,10 +102,9 @@ class Moves:
         means = mean + splits.centres[component, way][:, None] * axis
         return log_weight + np.log(splits.shares[component, way]), means, scales
 
-    def apply(self, moves: list[tuple[int, int, int]]) -> Params:
-        """Make each (removed, split, way). A removed number of K adds a component instead."""
+    def apply(self, moves: list[Move]) -> Params:
         params, shared = self.params, len(self.params.scales) < len(self.params.logits)
-        at = np.arange(max(len(params.logits), *(move[0] + 1 for move in moves)))
+        at = np.arange(max(len(params.logits), *(move.removed + 1 for move in moves)))
         logits, means = (
             params.log_weights.take(at, mode="clip"),
             params.means.take(at, 0, mode="clip"),
@@ -131,7 +141,7 @@ class Moves:
     def grow(self) -> Params:
         """One more component, from the most promising split."""
         split, way = np.unravel_index(self.splits.gain.argmax(), self.splits.gain.shape)
-        return self.apply([(len(self.params.logits), int(split), int(way))])
+        return self.apply([Move(len(self.params.logits), int(split), int(way))])
 
     def plant(self, removed: int) -> Params:
         """Move a component to the neighbourhood that the mixture explains worst. That finds a
@@ -158,49 +168,54 @@ class Moves:
         odds = np.exp(np.clip(scores, -50, 50, out=scores).astype(np.float32))
         best = (np.log1p(odds, out=odds) @ share.astype(np.float32)).argmax()
 
-        planted = self.apply([(removed, removed, -1)])
+        planted = self.apply([Move(removed, removed, CORE)])
         planted.logits[0, removed], planted.means[0, removed] = np.log(weight), means[best]
         planted.scales[0, removed] = scales[best].diagonal() if self.diagonal else scales[best]
         return planted
 
     def propose(self, count: int, tried: int, doomed: np.ndarray | None = None) -> list[Params]:
         """``count`` moves, the most promising first, leaving out the ``tried`` before them."""
-        loss, gain = self.removals.loss.copy(), self.splits.gain
+        loss, (k, dims) = self.removals.loss.copy(), self.params.means.shape
         if doomed is not None:
             loss[doomed] = -np.inf
-        k, ways = len(loss), gain.argmax(1)
-        cheap, rich = self.removals._replace(loss=loss).candidates(), np.argsort(-gain.max(1))
-        ranks = sorted(np.ndindex(min(len(cheap), 12), min(k, 12)), key=sum)
-        by_rank = [(cheap[i], rich[j]) for i, j in ranks]
-        # The estimates are rough, so take turns between trusting their sizes and only their order.
-        by_size = sorted(by_rank, key=lambda pair: loss[pair[0]] - gain[pair[1]].max())
-        pairs = dict.fromkeys(pair for two in zip(by_size, by_rank, strict=True) for pair in two)
-        plans: list[list[Any]] = [
-            [(out, split, ways[split])] for out, split in pairs if out != split
-        ]
-
-        # Where several splits stand out, several are probably needed: make them at once.
-        clear = rich[gain.max(1)[rich] > CHANCE_GAIN / 2 * self.params.weights[rich]][: k // 4]
-        spare: list[int] = []
-        for c in cheap:
-            if c not in clear and self.removals.partners[c] not in spare:
-                spare.append(c)
-        if len(clear) > 1 and doomed is None:
-            plans.insert(
-                0, [(out, split, ways[split]) for out, split in zip(spare, clear, strict=False)]
-            )
+        cheap = self.removals._replace(loss=loss).candidates()
+        plans = [[move] for move in self._ranked(loss, cheap)]
+        if doomed is None and (several := self._together(cheap)):
+            plans.insert(0, several)
         chosen = []
-        for i in range(tried, tried + count):
+        for turn in range(tried, tried + count):
             # After the first few, every other move is left to chance.
-            rank = i if i < 4 else len(plans) if i % 2 else i // 2 + 2
-            if rank < len(plans):
-                chosen.append(plans[rank])
-                continue
-            out = cheap[min(self.rng.geometric(0.4), len(cheap)) - 1]
-            odds = (self.params.weights + 1e-12) * (np.arange(k) != out)
-            split = self.rng.choice(k, p=odds / odds.sum())
-            way = -1 if self.rng.random() < 0.3 else self.rng.integers(gain.shape[1])
-            chosen.append([(out, split, way)])
-        if tried and len(self.params.scales) == k and self.params.means.shape[1] <= LOCAL_DIMS:
+            rank = min(turn, (turn + FIRST_FEW) // 2)
+            by_chance = (turn > FIRST_FEW and turn % 2) or rank >= len(plans)
+            chosen.append([self._at_random(cheap)] if by_chance else plans[rank])
+        if tried and len(self.params.scales) == k and dims <= LOCAL_DIMS:
             return [*map(self.apply, chosen[:-1]), self.plant(cheap[0])]
         return [self.apply(plan) for plan in chosen]
+
+    def _ranked(self, loss: np.ndarray, cheap: np.ndarray) -> list[Move]:
+        """The estimates are rough, so this takes turns at trusting their sizes and their order."""
+        gain, ways = self.splits.gain.max(1), self.splits.gain.argmax(1)
+        rich = np.argsort(-gain)
+        ranks = sorted(np.ndindex(len(cheap[:12]), len(rich[:12])), key=sum)
+        by_rank = [Move(cheap[i], rich[j], int(ways[rich[j]])) for i, j in ranks]
+        by_size = sorted(by_rank, key=lambda move: loss[move.removed] - gain[move.split])
+        moves = dict.fromkeys(move for two in zip(by_size, by_rank, strict=True) for move in two)
+        return [move for move in moves if move.removed != move.split]
+
+    def _together(self, cheap: np.ndarray) -> list[Move]:
+        """Where several splits stand out, several are probably needed: make them at once."""
+        gain, ways = self.splits.gain.max(1), self.splits.gain.argmax(1)
+        rich = np.argsort(-gain)
+        clear = rich[gain[rich] > CHANCE_GAIN / 2 * self.params.weights[rich]][: len(rich) // 4]
+        spare: list[int] = []
+        for c in cheap if len(clear) > 1 else ():
+            if c not in clear and self.removals.partners[c] not in spare:
+                spare.append(c)
+        return [Move(out, split, ways[split]) for out, split in zip(spare, clear, strict=False)]
+
+    def _at_random(self, cheap: np.ndarray) -> Move:
+        rng, (k, ways) = self.rng, self.splits.gain.shape
+        out = cheap[min(rng.geometric(0.4), len(cheap)) - 1]
+        odds = (self.params.weights + 1e-12) * (np.arange(k) != out)
+        split = rng.choice(k, p=odds / odds.sum())
+        return Move(out, split, CORE if rng.random() < 0.3 else int(rng.integers(ways)))

@@ -24,7 +24,7 @@ from gmm_jax.fitting.monitor import Task
 from gmm_jax.fitting.moves import Moves
 from gmm_jax.fitting.runtime import precision, stack
 from gmm_jax.fitting.schedule import Schedule, Work
-from gmm_jax.fitting.tasks import Budget, build_tasks, fewest_rows, padded
+from gmm_jax.fitting.tasks import Budget, build_tasks, fewest_rows, with_spare_slots
 from gmm_jax.solvers import SOLVERS
 
 
@@ -228,7 +228,7 @@ class Problem:
         # The kernel for spheres cannot score a start of another shape.
         rough &= family.constrained and not self.shape.spherical
         rules = replace(rules, rough_start=rough)
-        points = padded(points, self.shape)
+        points = with_spare_slots(points, self.shape)
         return build_tasks(model, solver, rules, points, seed, first)
 
     def unpadded(self, params: Params) -> Params:

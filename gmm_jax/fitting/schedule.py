@@ -61,6 +61,16 @@ def _width(shape: Shape, rows: int, runs: int, work: Work) -> int:
     return min(useful, power_of_two(runs / cores()), power_of_two(LONGEST_CALL / step / 4))
 
 
+def _deepest(shape: Shape, rows: int, width: int, work: Work, compact: bool) -> int:
+    """The most units that one call should take."""
+    if compact and work is Work.groups:
+        # As many as leave time for a short run each, though rounded up: see `Schedule.forgets`.
+        return min(power_of_two(LONGEST_CALL / shape.seconds(rows) / (2 * SHORT_RUN)), 256)
+    # Each call costs the host about as much as copying the state of this many units.
+    light = 2**11 // (width * shape.components * (shape.features + shape.dims))
+    return min(power_of_two(2 * light), 64) if compact else min(power_of_two(light), 16)
+
+
 def _pays_to_split(seconds: float, runs: int, work: Work) -> bool:
     """Whether threads should share each pass, and not take a run each."""
     if work is Work.search:
@@ -97,23 +107,15 @@ class Schedule:
         if not (plain and shape.components == 1):
             split |= _pays_to_split(step * np.dtype(precision.first).itemsize / 8, runs, work)
 
-        ladder = [*((not compact, dtype) for dtype in precision), (False, precision.last)]
         tiny = step < TINY_STEP and runs <= 32 and rows * shape.components * shape.dims < 20_000
+        ladder = [*((not compact, dtype) for dtype in precision), (False, precision.last)]
         if tiny or (work in (Work.grid, Work.groups) and rows <= FEW_ROWS):
             # The fast kernels could not repay a second program, or would share no features.
             ladder = ladder[-1:]
-        # Each call costs the host about as much as copying the state of this many numbers.
-        light = 2**11 // (width * shape.components * (shape.features + shape.dims))
-        if compact:
-            style = Style.compact
-            most = min(power_of_two(2 * light), 64)
-            if work is Work.groups:
-                # As many as leave time for a short run each, though rounded up: see `forgets`.
-                most = min(power_of_two(LONGEST_CALL / step / (2 * SHORT_RUN)), 256)
-            depth = min(power_of_two(runs if tiny else runs / cores()), most)
-        else:
-            style = Style.hasty if tiny else Style.serial if work is Work.grid else Style.plain
-            depth = min(power_of_two(runs / width / cores()), power_of_two(light), 16)
+        style = Style.hasty if tiny else Style.serial if work is Work.grid else Style.plain
+        units = runs if compact and tiny else runs / width / cores()
+        depth = min(power_of_two(units), _deepest(shape, rows, width, work, compact))
+        style = Style.compact if compact else style
         return cls(shape, rows, work, tuple(dict.fromkeys(ladder)), width, split, depth, style)
 
     @property

@@ -6,7 +6,7 @@ searches of many models can share each batch of runs.
 
 from collections.abc import Generator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,13 +27,14 @@ REAL_GAIN = 2e-4
 # A smaller one is kept, but is no reason to search afresh. Spare components offer many such.
 TELLING_GAIN = 1e-3
 MOST_ROUNDS = 40
+PATIENCE_WITH_A_SPARE = 6
 # A `misfit` that one Gaussian component in 700 reaches by chance.
 MISFIT = 3
 # Starts that settle soon, and those that find what k-means cannot but take longer.
 QUICK, BOLD = ("kmeans++", "kmeans++"), ("sphered", "random-rows")
 
 # Rows tried for each centre. A poor start costs far more than a careful one.
-TRIES = 8
+SEEDING_TRIES = 8
 
 
 def trial_of(passes: int) -> Budget:
@@ -41,10 +42,28 @@ def trial_of(passes: int) -> Budget:
     return Budget(passes, tol=1e-2, brisk=np.inf)
 
 
-def effort(problem: Problem) -> int:
-    """Small problems have the most optima and cost the least, so they are searched hardest."""
-    step = problem.shape.seconds(len(problem.ground.sample.x))
-    return 4 if step < 3e-5 else 2 if step < 1e-4 else 1
+class Effort(NamedTuple):
+    """``starts`` repeats each kind of start. A round tries ``moves`` moves for ``passes`` each,
+    and the search ends after ``patience`` rounds without gain.
+
+    A ``thrifty`` search begins from one start, and tests whether it needs to go on.
+    """
+
+    starts: int
+    moves: int
+    passes: int
+    patience: int
+    thrifty: bool
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Effort":
+        """Small problems have the most optima and cost the least, so they are searched hardest."""
+        step = problem.shape.seconds(len(problem.ground.sample.x))
+        if step < 3e-5:
+            return cls(starts=4, moves=7, passes=36, patience=4, thrifty=False)
+        if step < 1e-4:
+            return cls(starts=2, moves=7, passes=24, patience=3, thrifty=True)
+        return cls(starts=1, moves=3, passes=18, patience=2, thrifty=True)
 
 
 def fresh_starts(problem: Problem, seed: int, kinds: Sequence[str], first: int = 0) -> Params:
@@ -61,7 +80,7 @@ def fresh_starts(problem: Problem, seed: int, kinds: Sequence[str], first: int =
         rounds = int(np.clip(dims // 2, 2, 30)) if kind in ("sphered", "pursuit") else 2
         # Kurtosis stands out from chance only among about D² rows.
         rows = int(np.clip(2 * dims**2 * (kind == "pursuit"), 2048, 2**14))
-        made.append(problem.starts(kind, seed, runs, rows, rounds, TRIES))
+        made.append(problem.starts(kind, seed, runs, rows, rounds, SEEDING_TRIES))
     return stack(made)
 
 
@@ -77,8 +96,12 @@ def against(best: Outcome, budget: Budget) -> Budget:
     return replace(budget, rival=best.objective[0] - REAL_GAIN) if best.sound[0] else budget
 
 
-def looks_right(problem: Problem, moves: Moves, worth: float) -> bool:
-    """Whether enough rows show that every component is Gaussian, and adds ``worth`` nats a row."""
+def looks_right(problem: Problem, moves: Moves, needed: bool) -> bool:
+    """Whether enough rows show that every component is Gaussian, so that a move could only fit
+    noise. With ``needed``, each must also add more than one that fits noise would."""
+    # In nats a row: what a component gains from noise, at the best of K places.
+    chance = (1.5 * problem.parameters / problem.k + 2 * np.log(problem.k)) / _rows(problem)
+    worth = chance if needed else -np.inf
     ground, point, removals = problem.ground, moves.params, moves.removals
     enough = problem.k * max(20 * moment_count(problem.dims), 1000)
     if len(ground.sample.x) < enough or removals.loss.min() < worth / 2:
@@ -93,63 +116,66 @@ def looks_right(problem: Problem, moves: Moves, worth: float) -> bool:
     return all(np.average(own - other, weights=weights) > worth for other in smaller)
 
 
+def _rows(problem: Problem) -> float:
+    weights = problem.ground.sample.weights
+    return max(weights.sum(), len(weights))
+
+
+def _has_spare(problem: Problem, moves: Moves) -> bool:
+    """A component that BIC would not pay for is a sign that it is needed somewhere else."""
+    rows = _rows(problem)
+    return rows * moves.removals.loss.min() < problem.parameters / problem.k * np.log(rows) / 2
+
+
 def explore(problem: Problem, seed: int, best: Outcome | None = None) -> Search:
     """The default search, from fresh starts or from the one run ``best``."""
-    ground, rng, level = problem.ground, np.random.default_rng(seed), effort(problem)
-    trial = trial_of(12 + 6 * level)
+    rng, effort = np.random.default_rng(seed), Effort.of(problem)
+    trial, labelled = trial_of(effort.passes), problem.ground.sample.labels is not None
     # Where runs are dear, the bold starts wait to see whether one quick one leaves any doubt.
-    staged = best is None and level < 4 and ground.sample.labels is None
-    unanimous = False
+    waiting, unanimous = best is None and effort.thrifty and not labelled, False
     if best is None:
-        kinds = QUICK[:1] if problem.k == 1 else level * (QUICK + BOLD)
-        points = best_start(problem, seed) if staged else fresh_starts(problem, seed, kinds)
+        kinds = QUICK[:1] if problem.k == 1 else effort.starts * (QUICK + BOLD)
+        points = best_start(problem, seed) if waiting else fresh_starts(problem, seed, kinds)
         outcome = yield points, trial
         best = pick(outcome, outcome.ranking()[:1])
-        level_with_best = outcome.objective > best.objective[0] - REAL_GAIN
-        unanimous = not staged and level_with_best.mean() >= 0.75
-    if problem.k == 1 or ground.sample.labels is not None:
+        level = outcome.objective > best.objective[0] - REAL_GAIN
+        unanimous = not waiting and level.mean() >= 0.75
+    if problem.k == 1 or labelled:
         return
 
-    rows = max(ground.sample.weights.sum(), len(ground.sample.weights))
-    each = problem.parameters / problem.k
-    # In nats: what a component gains by fitting noise, at the best of K places.
-    chance = 1.5 * each + 2 * np.log(problem.k)
-    moves, tried, failures, count = None, 0, 0, 3 if level == 1 else 7
-    gain = np.inf
+    def is_settled(best: Outcome, moves: Moves) -> bool:
+        stuck = best.status[0] == "converged" and (unanimous or effort.thrifty) and moves.hopeless
+        # A lone start is trusted if it looks Gaussian, or once others have failed to beat it.
+        if stuck and (unanimous or failures or moves.misfit < MISFIT):
+            return True
+        # A component that only fits noise gets one round to find a small cluster.
+        early = effort.thrifty and tried <= effort.moves
+        return early and looks_right(problem, moves, needed=gain > TELLING_GAIN)
+
+    moves, tried, failures, gain = None, 0, 0, np.inf
     for round_ in range(MOST_ROUNDS + problem.k):
         if not np.isfinite(best.objective[0]):
             return
         point = pick(best.params, 0)
         moves = moves or problem.moves(point, rng)
-        least = rows * moves.removals.loss.min()
-        if best.sound[0]:
-            # A lone start is trusted if it looks Gaussian, or once others have failed to beat it.
-            stuck = best.status[0] == "converged" and (unanimous or level < 4) and moves.hopeless
-            if stuck and (unanimous or failures or moves.misfit < MISFIT):
-                return
-            # Where the mixture is right, a move could only fit noise. A component that does no
-            # more than that gets one round to find a small cluster.
-            worth = chance / rows if gain > TELLING_GAIN else -np.inf
-            if level < 4 and tried <= count and looks_right(problem, moves, worth):
-                return
+        if best.sound[0] and is_settled(best, moves):
+            return
         doomed = None if best.sound[0] else suspects(problem, point)
-        trials = [best.params, *moves.propose(count, tried, doomed)]
+        trials = [best.params, *moves.propose(effort.moves, tried, doomed)]
         if not best.sound[0]:
             trials.append(fresh_starts(problem, seed, QUICK + BOLD, first=100 + 4 * round_))
-        elif staged and not round_:
-            trials.append(fresh_starts(problem, seed, level * BOLD, first=50))
+        elif waiting and not round_:
+            trials.append(fresh_starts(problem, seed, effort.starts * BOLD, first=50))
         outcome = yield stack(trials), against(best, trial)
 
-        winner = outcome.ranking()[0]
-        sound, unmoved = outcome.sound, outcome.objective[0]
-        gain = (outcome.objective[winner] - unmoved if sound[0] else np.inf) if sound[winner] else 0
+        winner, unmoved = outcome.ranking()[0], outcome.objective[0]
         best = pick(outcome, [winner])
-        # A component that BIC would not pay for is a sign that it is needed somewhere else.
-        spare = least < each * np.log(rows) / 2
-        moves, tried = (None, 0) if gain > REAL_GAIN else (moves, tried + count)
+        gain = best.objective[0] - unmoved if outcome.sound[0] else np.inf if best.sound[0] else 0
         failures = 0 if gain > TELLING_GAIN else failures + (gain <= REAL_GAIN)
-        if failures >= (6 if spare and level < 4 and not problem.slots else 2 + level // 2):
+        hopeful = effort.thrifty and not problem.slots and _has_spare(problem, moves)
+        if failures >= (PATIENCE_WITH_A_SPARE if hopeful else effort.patience):
             return
+        moves, tried = (None, 0) if gain > REAL_GAIN else (moves, tried + effort.moves)
 
 
 def suspects(problem: Problem, point: Params) -> np.ndarray:

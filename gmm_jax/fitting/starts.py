@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from gmm_jax.core.params import Params
-from gmm_jax.fitting.whitening import gaps
+from gmm_jax.fitting.whitening import widths_apart
 
 Points = Float[np.ndarray, "sets rows dims"]
 Extended = Float[np.ndarray, "sets dims+2 rows"]
@@ -179,7 +179,7 @@ def _of_labels(
 def repeats(start: Params, earlier: list[Params]) -> Bool[np.ndarray, " sets"]:
     """Whether a k-means start has all its means where one of ``earlier`` has."""
     sets, k = start.logits.shape
-    apart = gaps(start, np.concatenate([other.means for other in earlier], 1))
+    apart = widths_apart(start, np.concatenate([other.means for other in earlier], 1))
     return (apart.reshape(sets, k, len(earlier), k).min(3) < SAME_PLACE).all(1).any(1)
 
 

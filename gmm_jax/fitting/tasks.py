@@ -53,7 +53,7 @@ def fewest_rows(family: Family, dims: int) -> int:
     return 1 if family.equal_volume and family.equal_shape else 2
 
 
-def padded(points: Params, shape: Shape) -> Params:
+def with_spare_slots(points: Params, shape: Shape) -> Params:
     """Stacked mixtures with their spare slots filled by weightless copies of the last component."""
     at, k = np.arange(shape.components), points.logits.shape[1]
     if len(at) == k:

@@ -24,7 +24,7 @@ def lengths(white: White) -> ByRow:
     return np.einsum("...dn,...dn->...n", white, white)
 
 
-def gaps(
+def widths_apart(
     params: Params, points: Float[np.ndarray, "*sets points dims"]
 ) -> Float[np.ndarray, "*sets components points"]:
     """How far each point lies from each component, in that component's widths."""
