@@ -195,9 +195,9 @@ class Moves:
     def _ranked(self, loss: np.ndarray, cheap: np.ndarray) -> list[Move]:
         """The estimates are rough, so this takes turns at trusting their sizes and their order."""
         gain, ways = self.splits.gain.max(1), self.splits.gain.argmax(1)
-        rich = np.argsort(-gain)
+        rich = np.argsort(-gain).tolist()
         ranks = sorted(np.ndindex(len(cheap[:12]), len(rich[:12])), key=sum)
-        by_rank = [Move(cheap[i], rich[j], int(ways[rich[j]])) for i, j in ranks]
+        by_rank = [Move(cheap[i], rich[j], ways[rich[j]]) for i, j in ranks]
         by_size = sorted(by_rank, key=lambda move: loss[move.removed] - gain[move.split])
         moves = dict.fromkeys(move for two in zip(by_size, by_rank, strict=True) for move in two)
         return [move for move in moves if move.removed != move.split]
