@@ -276,13 +276,15 @@ def test_dates_can_name_groups_in_json(run, frame):
 
 
 def test_predict_writes_one_decimal_mark_and_can_read_its_missing_cells(run, model, tmp_path):
-    rows = "eruptions;waiting;depth;note", "3,6;79;-1.234,5;a,b", "1,8;--;2;1,2", "3,3;74;;c"
+    rows = "eruptions;waiting;version;note", "3,6;79;1.100;a,b", "1,8;--;2;1,2", "3,3;74;;c"
     (tmp_path / "in.csv").write_text("\n".join(rows))
     run("predict", model, "in.csv", "--out", "out.csv")
-    table = gj.read_table("out.csv", columns=["eruptions", "waiting", "depth"], keep="note")
-    expected = [[3.6, 79, -1234.5], [1.8, np.nan, 2], [3.3, 74, np.nan]]
-    np.testing.assert_array_equal(table.values, expected)
-    assert table.extras["note"].tolist() == ["a,b", "1,2", "c"]
+    table = gj.read_table("out.csv", drop="note", keep="version")
+    np.testing.assert_array_equal(table.values[:, :2], [[3.6, 79], [1.8, np.nan], [3.3, 74]])
+    assert table.extras["version"].tolist() == ["1.100", "2", ""]
+    (tmp_path / "in.csv").write_text("eruptions,waiting\n3.6,79\n1.8,--\n")
+    run("predict", model, "in.csv", "--out", "out.csv")
+    np.testing.assert_array_equal(gj.read_table("out.csv").values[:, 1], [79, np.nan])
 
 
 def test_unnamed_columns_taken_in_another_order_are_not_guessed(run, frame):
@@ -301,3 +303,23 @@ def test_unnamed_columns_taken_in_another_order_are_not_guessed(run, frame):
 def test_predict_names_the_absent_column_and_not_an_unused_one(run, model, tmp_path):
     (tmp_path / "in.csv").write_text("id,eruptions\n7,3.6\nx,1.8\n9,3.3\n")
     assert 'no column "waiting"' in run("predict", model, "in.csv")[2]
+
+
+def test_predict_keeps_a_parquet_files_range_index_and_nested_cells(run, model, frame):
+    cells = [0.123456789012345, *range(2000)]
+    frame[:2].assign(id=[7, 8], l=[cells] * 2, b=[b"\xff", None]).set_index(
+        pd.RangeIndex(1001, 1003, name="row")
+    ).to_parquet("in.parquet")
+    run("predict", model, "in.parquet", "--out", "out.csv")
+    out = pd.read_csv("out.csv")
+    assert out["row"].tolist() == [1001, 1002] and json.loads(out["l"][0]) == cells
+    assert out["b"][0] == repr(b"\xff")
+    assert gj.read_table("in.parquet").columns == ("eruptions", "waiting", "id")
+
+
+def test_predict_widens_the_types_of_a_folder_to_hold_every_file(run, model, frame):
+    os.mkdir("in")
+    frame[:1].assign(a=np.float32(1), b=None, c=1).to_parquet("in/0.parquet")
+    frame[1:2].assign(a=123456789.123, b="x", c=1.5).to_parquet("in/1.parquet", index=False)
+    assert run("predict", model, "in", "--out", "out.parquet")[0] == 0
+    assert pd.read_parquet("out.parquet").loc[1, list("abc")].tolist() == [123456789.123, "x", 1.5]

@@ -211,3 +211,11 @@ assert before[0].items() <= jax.config.values.items()
 assert all(pool in threadpoolctl.threadpool_info() for pool in before[1])
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_float32_derivatives_pass_through_an_m_step_with_an_empty_component():
+    x = jnp.asarray(np.random.default_rng(0).normal(size=(20, 2)), "float32")
+    arrays = np.ones(2), np.array([[0, 0], [8, 8]]), np.ones((2, 2))
+    start = gj.Params.from_moments(*(jnp.asarray(a, "float32") for a in arrays))
+    slope = jax.grad(lambda x: gj.log_likelihood(gj.m_step(gj.e_step(start, x)), x))(x)
+    np.testing.assert_allclose(slope, (x.mean(0) - x) / x.var(0), atol=1e-3)

@@ -169,3 +169,15 @@ def test_partial_fit_keeps_the_digits_of_timestamps():
         model.partial_fit(rng.normal(size=(400, 2)) + 10 * rng.integers(2, size=(400, 1)) + 1.7e9)
     np.testing.assert_allclose(model.means_ - 1.7e9, [[0, 0], [10, 10]], atol=0.2)
     np.testing.assert_allclose(model.covariances_, 1, atol=0.25)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_a_loop_of_single_warm_steps_comes_to_an_end():
+    model = GaussianMixture(2, warm_start=True, max_iter=1, tol=1e-3, n_init=1, random_state=0)
+    assert any(model.fit(X).converged_ for _ in range(6))
+    assert model.score(X) * 272 == pytest.approx(-1130.264, abs=0.3)
+
+
+def test_masked_cells_are_missing():
+    x = np.ma.masked_equal(np.r_[X, [[-999, -999]]], -999)
+    np.testing.assert_allclose(GaussianMixture().fit(x).means_[0], X.mean(0))

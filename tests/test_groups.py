@@ -95,7 +95,7 @@ def test_a_short_budget_and_ctrl_c_are_not_called_converged(monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"by": [1, 2]}, "one key for each of 272"),
+        ({"by": [1, 2]}, "one value for each of 272"),
         ({"by": "site"}, 'no column "site"'),
         ({"by": np.arange(272)}, "no group could be fitted"),
         ({"by": np.full(272, np.nan)}, "272 rows with no group"),

@@ -190,3 +190,12 @@ def test_the_memory_cap_of_a_parent_control_group_is_heeded(monkeypatch):
     monkeypatch.setattr(Path, "read_text", lambda path: files.get(path.as_posix(), "max"))
     with pytest.raises(ValueError, match=r"0\.0 GB is free"):
         limits.need_memory(2**27, "the result", "")
+
+
+def test_a_checkpoint_tells_edits_to_a_users_solver_or_its_globals_apart():
+    def made(factor, rate):
+        space = {"__name__": "script"}
+        exec(f"cfg = [{rate}]\nclass Own:\n def step(self): return {factor} * cfg[0]", space)
+        return digest(space["Own"]())
+
+    assert len({made(1, 1), made(1, 1), made(2, 1), made(1, 2)}) == 3

@@ -94,3 +94,9 @@ def test_ctrl_c_in_cross_validation_keeps_the_models_so_far(monkeypatch, call):
 def test_one_column_with_a_prior_keeps_the_family_that_counts_it_once():
     assert gj.select(X[:, 0], 2).table["family"].tolist() == ["EII", "VII"]
     assert gj.select(X[:, 0], 2, prior=gj.Prior()).table["family"].tolist() == ["EII", "VII", "EEE"]
+
+
+def test_compare_does_not_go_on_from_an_interrupted_choice_of_k(monkeypatch):
+    interrupt_on_call(monkeypatch, 2)
+    with pytest.raises(KeyboardInterrupt):
+        gj.compare(X, solvers=["em"], seeds=2)

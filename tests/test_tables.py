@@ -335,3 +335,17 @@ def test_sodium_is_a_heading_and_not_a_missing_cell(tmp_path):
     table = read_table(path)
     assert table.columns == ("Na",)
     assert_array_equal(table.values[:, 0], [1.5, np.nan, 2.5])
+
+
+@pytest.mark.parametrize("foot", ["Mean,3.49,70.9", "Source: survey,,", "Max,5.1,96\nSD,1.1,13.6"])
+def test_a_total_is_skipped_though_other_lines_follow_it(tmp_path, size, foot):
+    rows = [f"name,{HEADER}", *(f"a,{line}" for line in LINES), "Total,948.677,19284", foot]
+    (path := tmp_path / "a.csv").write_text("\n".join(rows))
+    assert_array_equal(read_table(path).values, X)
+
+
+@pytest.mark.parametrize("names", [NAMES, (450, 520)])
+def test_the_index_of_a_saved_frame_is_no_column(tmp_path, names):
+    drawn = FRAME.sample(272, replace=True, random_state=0) if names == NAMES else FRAME
+    drawn.set_axis(names, axis=1).to_csv(path := tmp_path / "a.csv")
+    assert_array_equal(read_table(path).values, drawn)

@@ -1,5 +1,6 @@
 """The `gmm-jax` command. Each command imports what it needs when it runs."""
 
+import os
 import pkgutil
 import sys
 from collections.abc import Sequence
@@ -27,13 +28,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         process.silence(sys.stdout.fileno())
         code = Exit.broken_pipe
     except KeyboardInterrupt:
-        print("Interrupted before there was a result.", file=sys.stderr)
+        print("Interrupted before there was a result.", file=sys.stderr, flush=True)
         code = Exit.interrupted
     except (ValueError, OSError, MemoryError) as error:
         print(f"error: {_one_line(error)}", file=sys.stderr, flush=True)
         code = Exit.error
     if joined and code not in (Exit.done, Exit.unsound):
         process.abandon(code)
+    if argv is None and code == Exit.interrupted:
+        # JAX may still be compiling on another thread, and would crash an orderly exit.
+        os._exit(code)
     return int(code)
 
 

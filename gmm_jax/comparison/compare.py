@@ -72,10 +72,12 @@ def compare(
         from gmm_jax.selection import select
 
         check_size(data, 1, row, seeds * len(named), max_passes)
-        k = select(
+        chosen = select(
             data, families=[family], seed=seed, prior=prior, dtype=dtype, progress=progress
-        ).best.k
-        notes.append(f"No number of components was given, so BIC chose {k}.")
+        ).best
+        if chosen.status == "interrupted":
+            raise KeyboardInterrupt
+        k, notes = chosen.k, [f"No number of components was given. {chosen.notes[-1]}"]
     k = limits.count("k", k, "components")
     check_size(data, k, row, seeds * len(named), max_passes)
     model = {"family": family, "dtype": dtype, "prior": prior, "fixed": fixed}

@@ -63,7 +63,9 @@ def maximise(
     """πₖ ∝ Nₖ, μₖ = Σ γ x ÷ Nₖ and Σₖ = Σ γ (x − μₖ)(x − μₖ)ᵀ ÷ Nₖ, with the penalty's made-up
     rows added and the family's constraints kept."""
     total = stats.counts.sum()
-    trace = TRACE_OF_A_ROW * jnp.where(total > 0, jnp.minimum(total, 1), 1)
+    # Derivatives divide by up to the cube of a count.
+    least = max(TRACE_OF_A_ROW, float(jnp.finfo(total.dtype).tiny) ** (1 / 3))
+    trace = least * jnp.where(total > 0, jnp.minimum(total, 1), 1)
     old, counts = stats.params, stats.counts + trace
     logits = jnp.where(penalty.present > 0, jnp.log(counts + penalty.weight_rows), NEVER)
 

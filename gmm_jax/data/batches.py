@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -13,12 +13,10 @@ import pandas as pd
 import pyarrow as pa
 
 from gmm_jax.data import tables
-from gmm_jax.data.cells import Notation, with_points
+from gmm_jax.data.cells import Notation
 from gmm_jax.data.names import distinct, quoted
-from gmm_jax.data.output import is_parquet, printable
+from gmm_jax.data.output import OTHER_FORMATS, is_parquet, printable
 from gmm_jax.data.sheets import Sheet
-
-_OTHER_FORMATS = (".xls", ".ods", ".json", ".jsonl", ".npz", ".zip", ".bz2", ".xz", ".zst", ".pkl")
 
 
 @dataclass
@@ -63,11 +61,11 @@ class Batches:
 
     def _file(self, path: Path) -> Iterator[Batch]:
         suffix = path.suffix.lower()
-        if suffix in _OTHER_FORMATS:
+        if suffix in OTHER_FORMATS:
             raise ValueError(f"{self.label}: save it as CSV, Parquet, .xlsx or .npy to read it.")
         try:
             parquet = path.is_dir() or is_parquet(path)
-            yield from _parquet(path) if parquet else self._sheet(path)
+            yield from self._parquet(path) if parquet else self._sheet(path)
         except UnicodeDecodeError as error:
             raise ValueError(f"{self.label} is not UTF-8 text. Save it as CSV UTF-8.") from error
         except PermissionError as error:
@@ -81,6 +79,11 @@ class Batches:
                 f"{self.label} is not {kind} ({printable(error)[:200]}). Export it again."
             ) from error
 
+    def _parquet(self, path: Path) -> Iterator[Batch]:
+        from gmm_jax.data.parquet import read_parquet
+
+        return (replace(_arrow(table), index=index) for table, index in read_parquet(path))
+
     def _sheet(self, path: Path) -> Iterator[Batch]:
         sheet = Sheet(path, self.label, self.notes, self._parsed)
         previous, skipped = None, 0
@@ -93,34 +96,11 @@ class Batches:
                 self.notation.decimal = None if sheet.separator and not sheet.points else "."
             skipped += int(lines[-1] - previous) - len(lines)
             previous = lines[-1]
-            batch = _arrow(table.rename_columns(sheet.header), self.notation)
+            batch = _arrow(table.rename_columns(sheet.header), text=True)
             batch.lines = lines
             yield batch
         if skipped:
             self.notes.append(f"Skipped {skipped} line(s) that start no row, such as blank ones.")
-
-
-def _parquet(path: Path) -> Iterator[Batch]:
-    import pyarrow.dataset as ds
-    import pyarrow.parquet as pq
-    from pyarrow.fs import LocalFileSystem
-
-    # This teaches Arrow the types that pandas stores, such as periods.
-    pd.io.parquet.get_engine("pyarrow")
-    local = LocalFileSystem()
-    files = ds.dataset(str(path.resolve()), filesystem=local, partitioning="hive").get_fragments()
-    for fragment in files:
-        keys = ds.get_partition_keys(fragment.partition_expression)
-        with pq.ParquetFile(
-            fragment.path, filesystem=local, pre_buffer=False, buffer_size=2**20
-        ) as file:
-            rows = tables.BATCH_CELLS // max(1, len(file.schema)) + 1
-            for part in file.iter_batches(rows):
-                table = pa.Table.from_batches([part], file.schema_arrow)
-                for name in sorted(keys.keys() - set(table.column_names)):
-                    labels = pa.repeat(keys[name], len(table)).dictionary_encode()
-                    table = table.append_column(name, labels)
-                yield _arrow(table)
 
 
 def _in_memory(part: Any) -> Iterator[Batch]:
@@ -145,12 +125,9 @@ def _in_memory(part: Any) -> Iterator[Batch]:
             yield _arrow(part.slice(start, step))
 
 
-def _arrow(table: pa.Table, text: Notation | None = None) -> Batch:
-    """The frame of a ``text`` file has decimal points, as any numbers put beside it will."""
-
+def _arrow(table: pa.Table, text: bool = False) -> Batch:
     def frame() -> pd.DataFrame:
-        tidy = with_points if text and text.decimal == "," else _wide_codes
-        plain = pa.table(list(map(tidy, table.columns)), distinct(table.column_names))
+        plain = pa.table(list(map(_common_type, table.columns)), distinct(table.column_names))
         # NumPy would turn integers with gaps into floats, and leave dates and decimals untyped.
         exact = {t: pd.ArrowDtype(t) for t in plain.schema.types if not _suits_pandas(t)}
         result = plain.to_pandas(types_mapper=exact.get)
@@ -167,8 +144,10 @@ def _suits_pandas(kind: pa.DataType) -> bool:
     return text or pa.types.is_floating(kind) or isinstance(kind, pa.ExtensionType)
 
 
-def _wide_codes(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Categories with one type of code, since a later batch may have more of them."""
+def _common_type(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Plain text, and categories with one type of code, since a later batch may have more."""
+    if column.type == pa.string_view():
+        return column.cast(pa.large_string())
     if not pa.types.is_dictionary(kind := column.type):
         return column
     return column.cast(pa.dictionary(pa.int32(), kind.value_type, kind.ordered))

@@ -61,8 +61,9 @@ class Notation:
         decimal = self.decimal or "."
         numeric = _matches(cells, NUMBER[decimal])
         words = ~numeric & ~_flags(pc.is_in(cells, pa.array(MISSING)))
+        plain = pc.replace_substring(cells.filter(numeric), "," if decimal == "." else ".", "")
         values = np.full(len(cells), np.nan)
-        values[numeric] = _plain(cells.filter(numeric), decimal).cast(pa.float64()).to_numpy()
+        values[numeric] = pc.replace_substring(plain, ",", ".").cast(pa.float64()).to_numpy()
         marks = "[.,]" if self.doubt_points else ","
         ambiguous = None if self.decimal else (numeric & _matches(cells, marks))[rows]
         if decimal == "," and not self.doubt_points and not _matches(cells, ",").any():
@@ -89,20 +90,6 @@ class Notation:
         column = pc.ascii_lower(pc.ascii_trim_whitespace(column))
         column = pc.if_else(pc.is_in(column, pa.array(MISSING)), None, column)
         return column.cast(pa.float64()).to_numpy(zero_copy_only=False)
-
-
-def with_points(column: pa.Array) -> pa.Array:
-    """A column of numbers with decimal commas, rewritten with points. Any other is left alone."""
-    cells = _tidy(column.fill_null(""))
-    numeric = _matches(cells, NUMBER[","])
-    if (numeric | _flags(pc.is_in(cells, pa.array(MISSING)))).all():
-        return pc.if_else(numeric, _plain(cells, ","), column)
-    return column
-
-
-def _plain(numbers: pa.Array, decimal: str) -> pa.Array:
-    ungrouped = pc.replace_substring(numbers, "," if decimal == "." else ".", "")
-    return pc.replace_substring(ungrouped, ",", ".")
 
 
 def _tidy(cells: pa.Array) -> pa.Array:

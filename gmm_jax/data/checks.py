@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
+from numpy.typing import ArrayLike
 
 from gmm_jax.data import blocks, cluster, limits
 from gmm_jax.data.names import Choice, quoted, several
@@ -70,19 +71,28 @@ def load(
     named = weights if isinstance(weights, str) else None
     keep = several(keep) + [labels] * isinstance(labels, str)
     table = read_table(x, columns=columns, drop=drop, keep=keep, weights=named)
-    weights = weights if named is None else table.extras[named]
     notes: tuple[str, ...] = ()
     if labels is not None:
-        labels, notes = _labels(
-            _one_a_row("labels", table.extras[labels] if isinstance(labels, str) else labels, table)
-        )
+        labels, notes = _labels(one_a_row("labels", labels, table, x))
     if weights is not None:
-        weights = checked_weights(_one_a_row("weights", weights, table))
+        weights = checked_weights(one_a_row("weights", weights, table, x))
     return check(replace(table, notes=table.notes + notes), weights, labels)
 
 
-def _one_a_row(name: str, values: Any, table: Table) -> np.ndarray:
-    values, rows = np.asarray(values), len(table.values)
+def one_a_row(name: str, values: Any, table: Table, x: Any) -> Any:
+    """The column of that name, or the values given, with NaN for any that are masked."""
+    if isinstance(values, str):
+        return table.extras[values]
+    indexed = hasattr(x, "loc") and hasattr(values, "loc")
+    if indexed and not x.index.equals(values.index) and set(x.index) == set(values.index):
+        raise ValueError(
+            f"{name} has the data's index in another order. Pass {name}.loc[x.index] to match "
+            f"rows by index, or {name}.to_numpy() to match them by position."
+        )
+    if np.ma.is_masked(values):
+        values = values.astype(object).filled(np.nan)
+    # A pandas array stays as it is: NumPy would turn integers with gaps into floats.
+    values, rows = values if hasattr(values, "isin") else np.asarray(values), len(table.values)
     if values.shape != (rows,):
         raise ValueError(
             f"{name} must hold one value for each of {rows:,} rows, not {values.shape}"
@@ -90,8 +100,8 @@ def _one_a_row(name: str, values: Any, table: Table) -> np.ndarray:
     return values
 
 
-def checked_weights(weights: np.ndarray) -> np.ndarray:
-    weights = weights.astype(float, copy=False)
+def checked_weights(weights: ArrayLike) -> np.ndarray:
+    weights = np.asarray(weights, float)
     if (bad := ~(np.isfinite(weights) & (weights >= 0))).any():
         row = bad.argmax()
         raise ValueError(
@@ -112,10 +122,15 @@ def _labels(labels: np.ndarray) -> tuple[np.ndarray, tuple[str, ...]]:
 
     series = pd.Series(labels)
     if not pd.api.types.is_numeric_dtype(series):
-        series = series.mask(series.astype("string").str.strip().str.lower().isin({*MISSING, "-1"}))
+        words = series.astype("string").str.strip().str.lower()
+        series = series.mask(words.isin({*MISSING, "-1"}))
     try:
         numbers = pd.to_numeric(series).astype(float).fillna(-1).to_numpy()
     except (ValueError, TypeError):
+        if (words == "none").any():
+            raise ValueError(
+                'the label "none" could be a class or mean unknown. Rename it, or empty its cells.'
+            ) from None
         codes, names = pd.factorize(series.astype("string").str.strip(), sort=True)
         listed = ", ".join(f"{i} is {quoted(name)}" for i, name in enumerate(names))
         return codes.astype(np.int32), (f"Components follow the labels: {listed}.",)

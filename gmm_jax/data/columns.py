@@ -161,10 +161,10 @@ class Reader:
             self.origin = values[0] if self.origin is None else self.origin
             expected = self.origin + self.rows + np.arange(len(values))
             return self.origin in (0, 1) and np.array_equal(values, expected)
-        # The one blank in a header is a frame's index even if its rows were shuffled or stacked.
+        # The one blank in a header is a frame's index even if its rows were stacked or resampled.
         whole = np.array_equal(values, np.floor(values))
         steps = int(np.count_nonzero(np.diff(values) == 1))
-        return whole and (2 * steps >= len(values) or len(np.unique(values)) == len(values))
+        return whole and (2 * steps >= len(values) or 2 * len(np.unique(values)) > len(values))
 
     def verdict(self) -> tuple[list[int], tuple[str, ...]]:
         """The positions of the columns to use, and notes on everything that was left out."""

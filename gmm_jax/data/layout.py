@@ -122,8 +122,8 @@ def _is_axis(row: Row, body: list[Row]) -> bool:
     below = [cell for other in others for cell in other]
     if not cells or not below:
         return False
-    if row == ["", *map(str, range(len(row) - 1))]:
-        return _counts([other[0] for other in body])
+    if not row[0] and _counts(row[1:]) and _counts([other[0] for other in body]):
+        return True
     if not _counts(cells):
         return (
             all(row) and not any(map(is_number, cells)) and len(below) >= len(cells) * len(others)

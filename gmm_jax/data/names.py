@@ -60,6 +60,10 @@ def _find(names: Sequence[str], choice: Choice) -> list[tuple[str | int, int]]:
     for one in several(choice):
         if isinstance(one, Integral) and not isinstance(one, bool):
             matches = [int(one) % len(names)] if -len(names) <= int(one) < len(names) else []
+            if matches and exact.get(str(one), matches[0]) != matches[0]:
+                raise ValueError(
+                    f"{one} is one column's position and another's name. Give names as text."
+                )
         elif one in exact:
             matches = [exact[str(one)]]
         else:

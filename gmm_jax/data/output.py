@@ -16,6 +16,10 @@ from typing import IO, TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import pandas as pd
 
+OTHER_FORMATS = (
+    *(".xls", ".ods", ".json", ".jsonl", ".npz", ".pkl", ".feather", ".arrow"),
+    *(".zip", ".bz2", ".xz", ".zst"),
+)
 # Controls, line separators, direction overrides, and the surrogates of undecodable file names.
 _HIDDEN = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _FORMULA = r"\s*[-+=@＝＋－＠]|[\t\r]"
@@ -84,7 +88,7 @@ def write_table(
     if path is None:
         return _write_text(parts, sys.stdout, ",")
     name = Path(path).name.lower()
-    if name.endswith((".xlsx", ".xls", ".npy")):
+    if name.endswith((".xlsx", ".xlsm", ".npy", *OTHER_FORMATS)):
         raise ValueError(f"Cannot write {path} in that format. Use .csv, .tsv or .parquet.")
     with atomic(path, inputs=inputs) as temporary:
         if is_parquet(path):
@@ -110,8 +114,14 @@ def _write_text(frames: Iterable[pd.DataFrame], file: IO[str], separator: str) -
 
 def _as_text(column: pd.Series) -> pd.Series:
     """Arrow writes a float's shortest exact digits several times as fast as pandas does."""
+    import pandas as pd
     import pyarrow as pa
 
+    if isinstance(column.dtype, pd.ArrowDtype) and column.dtype.kind in "OS":
+        # NumPy would round a list's numbers, and leave out the middle of a long one.
+        column = pd.Series(pa.array(column).to_pylist(), column.index, object)
+    if column.dtype == object:
+        column = column.map(str, na_action="ignore").astype("str")
     if column.dtype not in ("float32", "float64"):
         return _defused(column)
     digits = pa.array(column, from_pandas=True).cast(pa.string())

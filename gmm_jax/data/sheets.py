@@ -23,6 +23,9 @@ from gmm_jax.data.names import quoted
 BLOCK_CHARS = 4 * 2**20
 BLOCK_CELLS = 2**18
 HEAD_LINES = 200
+FOOT_LINES = 12
+_is_summary = re.compile(r"(grand |sub)?(totals?|sum|mean|average):?", re.I).fullmatch
+_is_statistic = re.compile(r"(median|m(in|ax)(imum)?|count|n|sd|std\.? ?(dev)?):?", re.I).fullmatch
 
 Record = tuple[int, Row]  # A line number, and the cells that begin on that line.
 Block = tuple[pa.Table, np.ndarray]  # Cells, and the line number of each row.
@@ -158,13 +161,23 @@ class Sheet:
         return pa.table({str(i): column for i, column in enumerate(columns)}), np.array(lines)
 
     def _without_total(self, table: pa.Table, lines: np.ndarray) -> Block:
-        for column in table.columns:
-            last = str(column[-1].as_py())
-            summary = re.fullmatch(r"(grand |sub)?(totals?|sum|mean|average):?", last.strip(), re.I)
-            if summary and pc.sum(pc.equal(column, last)).as_py() == 1:
-                self.notes.append(f"Skipped line {lines[-1]}, a summary row: {quoted(last)}.")
-                return table[:-1], lines[:-1]
-        return table, lines
+        """Cut off a summary row, with any further summaries and footnotes under it."""
+        end, tail = len(table), (column[-FOOT_LINES:].to_pylist() for column in table.columns)
+        rows = [["" if c is None else str(c) for c in row] for row in zip(*tail, strict=True)]
+        for at, row in zip(range(end - 1, -1, -1), rows[::-1], strict=False):
+            labels = [
+                cell
+                for column, cell in zip(table.columns, row, strict=True)
+                if _is_summary(cell.strip()) and pc.sum(pc.equal(column, cell)).as_py() == 1
+            ]
+            if labels:
+                end, label = at, labels[0]
+            elif any(map(is_number, row)) and not any(_is_statistic(c.strip()) for c in row):
+                break
+        if end < len(table):
+            rest = " and those under it" * (end < len(table) - 1)
+            self.notes.append(f"Skipped line {lines[end]}{rest}, a summary row: {quoted(label)}.")
+        return table[:end], lines[:end]
 
 
 def _cells(sheet: Any) -> Iterator[Record]:

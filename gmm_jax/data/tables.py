@@ -72,6 +72,7 @@ def read_batches(source: Any, *, columns: Choice) -> Iterator[tuple[pd.DataFrame
     """Yield every row and column of `source` in batches, beside the numbers of `columns`.
 
     With `columns=None` the input is read twice, first to learn which columns are numeric.
+    Where a text file has decimal commas, those columns come as numbers in the frame too.
     """
     import pandas as pd
 
@@ -87,7 +88,10 @@ def read_batches(source: Any, *, columns: Choice) -> Iterator[tuple[pd.DataFrame
     reader = Reader(source, columns, None, (), verbatim=True)
     for batch, block, held in reader:
         names = tuple(reader.names[i] for i in held)
-        yield batch.frame(), Table(block, names, reader.named, tuple(reader.notes), reader.source)
+        frame = batch.frame()
+        if batch.lines is not None and reader.batches.notation.decimal == ",":
+            frame[list(names)] = block
+        yield frame, Table(block, names, reader.named, tuple(reader.notes), reader.source)
 
 
 def by_name_or_place(read: Callable[[Choice], Table], names: Sequence[str]) -> Table:

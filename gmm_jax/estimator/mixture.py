@@ -150,6 +150,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         return int(check_random_state(self.random_state).randint(2**31 - 1))
 
     def _rows(self, X: Any, reset: bool = False, fewest: int = 1) -> Float[np.ndarray, "rows dims"]:
+        X = X.astype(float).filled(np.nan) if np.ma.is_masked(X) else X
         checks = {"dtype": [np.float64, np.float32], "ensure_all_finite": "allow-nan"}
         return validate_data(self, X, reset=reset, ensure_min_samples=fewest, **checks)
 
@@ -184,6 +185,10 @@ class GaussianMixture(DensityMixin, BaseEstimator):
             seed=seed, max_passes=self.max_iter, tol=tol, ridge=ridge, prior=prior,
             progress=bool(self.verbose), **start,
         )  # fmt: skip
+        if counted and result.status == "budget" and result.passes:
+            # A loop of warm starts may never take three steps in one call.
+            calm = abs(np.diff(result.trace.objective[-2:])) < self.tol
+            result = replace(result, status="converged") if calm.any() else result
         if guard and result.params.scales.min() ** 2 < 2 * guard:
             return replace(result, status="degenerate", notes=("Use fewer components.",))
         return result

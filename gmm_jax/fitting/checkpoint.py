@@ -3,6 +3,7 @@
 import hashlib
 import numbers
 import os
+import sys
 import time
 import zlib
 from functools import partial
@@ -19,6 +20,17 @@ from gmm_jax.data.checks import Dataset
 
 VERSION = 1
 SAVE_SECONDS = 2.0
+LIBRARIES = {"gmm_jax", "jax", "jaxlib", "numpy", "optax", *sys.stdlib_module_names}
+
+
+def _is_users(code: type | FunctionType) -> bool:
+    """A user's code may be edited between runs. A library's globals differ by the process."""
+    return str(code.__module__).partition(".")[0] not in LIBRARIES
+
+
+def _is_own(name: str) -> bool:
+    """Whether a class's member is its author's, and not Python's bookkeeping."""
+    return name == "__call__" or not name.startswith(("__", "_abc", "_is_"))
 
 
 def digest(tree: Any) -> str:
@@ -39,7 +51,10 @@ def digest(tree: Any) -> str:
             code, inner = value.__code__, [cell.cell_contents for cell in value.__closure__ or ()]
             named = map(value.__globals__.get, code.co_names)
             inner += [code, value.__defaults__, value.__kwdefaults__]
-            inner += [setting for setting in named if isinstance(setting, numbers.Number | str)]
+            kinds: Any = numbers.Number | str
+            if _is_users(value):
+                kinds |= dict | list | tuple | FunctionType | np.ndarray | jax.Array
+            inner += [setting for setting in named if isinstance(setting, kinds)]
         elif isinstance(value, CodeType):
             inner = [value.co_code, value.co_names, value.co_consts]
         elif isinstance(value, partial):
@@ -47,9 +62,10 @@ def digest(tree: Any) -> str:
         elif isinstance(value, tuple | list):
             inner = list(value)
         else:
-            inner = [
-                *(value if isinstance(value, dict) else getattr(value, "__dict__", {})).items()
-            ]
+            fields = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+            inner = list(fields.items())
+            for kind in filter(_is_users, type(value).__mro__):
+                inner += [member for name, member in vars(kind).items() if _is_own(name)]
         for part in inner:
             add(part, (*within, id(value)))
 

@@ -9,7 +9,7 @@ import pandas as pd
 
 from gmm_jax.core.families import family_named
 from gmm_jax.data import limits
-from gmm_jax.data.checks import Dataset, load
+from gmm_jax.data.checks import Dataset, load, one_a_row
 from gmm_jax.data.names import listed, quoted
 from gmm_jax.data.output import plural
 from gmm_jax.data.stack import Stack
@@ -132,14 +132,8 @@ def _read(
 ) -> tuple[Dataset, np.ndarray, list[Any]]:
     """The checked table, each row's group number or −1, and the groups' keys."""
     data = load(x, columns, drop, weights, keep=by if isinstance(by, str) else None)
-    table = data.table
-    keys = table.extras[by] if isinstance(by, str) else by
-    keys = keys if hasattr(keys, "dtype") else np.asarray(keys, object)
-    if keys.shape != (len(table.values),):
-        raise ValueError(
-            f"by must be a column's name, or one key for each of {len(table.values):,} rows"
-        )
-    keys = pd.Series(keys)
+    by = by if isinstance(by, str) or hasattr(by, "dtype") else np.asarray(by, object)
+    keys = pd.Series(one_a_row("by", by, data.table, x))
     codes, names = pd.factorize(keys.mask(keys == "") if keys.dtype.kind == "O" else keys)
     if count := int((codes < 0).sum()):
         note = f"Left out {plural(count, 'row')} with no group."

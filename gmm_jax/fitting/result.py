@@ -12,7 +12,7 @@ from gmm_jax.core import density
 from gmm_jax.core.params import Params
 from gmm_jax.data import limits
 from gmm_jax.data.archive import read_archive, write_archive
-from gmm_jax.data.tables import Table, by_name_or_place, may_have_names, read_table
+from gmm_jax.data.tables import Table, by_name_or_place, is_frame, may_have_names, read_table
 from gmm_jax.fitting.scoring import draw, score
 
 FORMAT_VERSION = 1
@@ -95,10 +95,15 @@ class Fit:
                 + f" If the fit left some out, {way_out}"
                 * (not self.named)
             )
-        if not self.named and table.columns != self.columns and {*table.columns} == {*self.columns}:
+        framed = is_frame(x)
+        ours, theirs = (
+            [f"x{int(name) + 1}" if framed and name.isdecimal() else name for name in names]
+            for names in (self.columns, table.columns)
+        )
+        if (framed or not self.named) and ours != theirs and {*ours} == {*theirs}:
             raise ValueError(
-                "the model took its columns in another order than its data had, and these could "
-                f"be in either. If they are as in that data, {way_out}"
+                "these columns have no names, and may be in another order than the model's. "
+                f"If they are as in the fit's data, {way_out}"
             )
         return table
 

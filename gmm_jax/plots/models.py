@@ -111,14 +111,19 @@ def _scatter(ax: Axes, points: np.ndarray, colours: Any) -> None:
 def _ellipses(ax: Axes, seen: View) -> Axes:
     angles = np.linspace(0, 2 * np.pi, 91)
     circle = np.stack([np.cos(angles), np.sin(angles)])
-    for mean, covariance, colour in zip(seen.means, seen.covariances, _colours(seen), strict=True):
+    # A component with next to no weight, such as one that variational Bayes switched off, is faint.
+    alphas = np.where(seen.weights < 1e-3, 0.15, 1)
+    each = zip(seen.means, seen.covariances, _colours(seen), alphas, strict=True)
+    for mean, covariance, colour, alpha in each:
         widths = np.sqrt(covariance.diagonal())
         r = np.clip(covariance[0, 1] / widths.prod(), -1, 1)
         ring = widths[:, None] * (np.array([[1, 0], [r, np.sqrt(1 - r**2)]]) @ circle)
-        halo = [patheffects.withStroke(linewidth=3, foreground="white", alpha=0.8)]
-        ax.plot(*(mean[:, None] + ring), color=colour, linewidth=1.6, path_effects=halo)
-        ax.plot(*(mean[:, None] + 2 * ring), color=colour, linewidth=0.8, alpha=0.6)
-        ax.plot(*mean, "o", color=colour, markersize=5, markeredgecolor="white", zorder=3)
+        halo = [patheffects.withStroke(linewidth=3, foreground="white", alpha=0.8 * alpha)]
+        ax.plot(
+            *(mean[:, None] + ring), color=colour, linewidth=1.6, alpha=alpha, path_effects=halo
+        )
+        ax.plot(*(mean[:, None] + 2 * ring), color=colour, linewidth=0.8, alpha=0.6 * alpha)
+        ax.plot(*mean, "o", color=colour, markersize=5, mec="white", alpha=alpha, zorder=3)
     return style.dress(ax, *seen.labels, grid=None)  # type: ignore[misc]
 
 
