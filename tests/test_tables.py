@@ -349,3 +349,11 @@ def test_the_index_of_a_saved_frame_is_no_column(tmp_path, names):
     drawn = FRAME.sample(272, replace=True, random_state=0) if names == NAMES else FRAME
     drawn.set_axis(names, axis=1).to_csv(path := tmp_path / "a.csv")
     assert_array_equal(read_table(path).values, drawn)
+
+
+def test_subtotals_among_the_rows_are_refused_unless_their_column_is_dropped(tmp_path):
+    rows = [f"{'Subtotal' if i % 50 == 49 else 'a'},{line}" for i, line in enumerate(LINES)]
+    (path := tmp_path / "a.csv").write_text("\n".join([f"site,{HEADER}", *rows]))
+    with pytest.raises(ValueError, match='line 51: "Subtotal" looks like a sum'):
+        read_table(path)
+    assert_array_equal(read_table(path, drop="site").values, X)

@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float
 MISSING = frozenset({"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "-nan", "null", "none"}) | {
     *("missing", "\\n", ".", "?", "-", "--", "–", "—")
 }
+TOTALS = ("total", "totals", "subtotal", "sub-total", "sub total", "grand total")
 UNITS = "[kmcnµμ]?(m|g|s|l|v|w|a|j|n|pa|hz|mol)|h|hr|min|sec|yr|in|ft|lbs?|ppm|ppb|mph|deg"
 
 
@@ -33,6 +34,7 @@ class Cells(NamedTuple):
     words: Bool[np.ndarray, " rows"] | None = None  # Neither a number nor missing.
     nearly: int = 0  # How many of the words match NEARLY.
     ambiguous: Bool[np.ndarray, " rows"] | None = None
+    totals: Bool[np.ndarray, " rows"] | None = None  # Among the words.
 
 
 class Notation:
@@ -70,7 +72,8 @@ class Notation:
             # The commas that settled the mark were in another column, and may part a list.
             ambiguous = (numeric & _matches(cells, r"\."))[rows]
         nearly = (words & _matches(cells, NEARLY))[rows].sum()
-        return Cells(values[rows], words[rows], int(nearly), ambiguous)
+        totals = _flags(pc.is_in(cells, pa.array(TOTALS)))
+        return Cells(values[rows], words[rows], int(nearly), ambiguous, totals[rows])
 
     def is_plain(self, column: pa.Array) -> bool:
         """Whether it has numbers, and nothing that needs more than a cast."""

@@ -115,6 +115,12 @@ class Reader:
         tally.numbers += int(np.count_nonzero(~np.isnan(cells.values)))
         tally.words += 0 if cells.words is None else int(cells.words.sum())
         tally.nearly += cells.nearly
+        if batch.lines is not None and cells.totals is not None and 0 < cells.totals.mean() < 0.3:
+            at, name = int(cells.totals.argmax()), quoted(self.names[i])
+            raise ValueError(
+                f"{self.batches.label}, line {batch.lines[at]}: {quoted(column[at].as_py())} looks "
+                f"like a sum of other rows. Remove such rows, or keep them with --drop {name}."
+            )
         for bad, problem in (
             (cells.words, "is not a number. Correct the cell"),
             (np.isinf(cells.values), "is infinite. Correct or empty the cell"),

@@ -1,6 +1,5 @@
 """A mixture and its rows, seen in one or two dimensions."""
 
-import numbers
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +9,7 @@ from jaxtyping import Float
 from gmm_jax.core import density
 from gmm_jax.core.params import Params
 from gmm_jax.data import blocks, sampling
+from gmm_jax.data.names import choose
 from gmm_jax.data.tables import Table, read_table
 from gmm_jax.fitting.result import Fit
 from gmm_jax.fitting.scoring import score
@@ -90,12 +90,8 @@ def view(model: Fit | Params, x: Any = None, columns: Any = None) -> View:
 
 
 def _positions(columns: Any, names: list[str]) -> list[int]:
-    asked: list[Any] = [columns] if isinstance(columns, str | numbers.Integral) else list(columns)
-    found = [names.index(c) if c in names else c for c in asked]
-    if len(set(found)) != len(found) or len(found) not in (1, 2):
-        raise ValueError(f"columns must name one column, or two different ones, not {columns!r}")
-    if unknown := [c for c in found if c not in range(len(names))]:
-        raise ValueError(f"the model has no column {unknown[0]!r}: give a name or a position")
+    if len(found := choose(names, columns, None, None)[0]) > 2:
+        raise ValueError(f"columns must name one column or two, not {columns!r}")
     return found
 
 
