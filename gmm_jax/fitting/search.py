@@ -145,8 +145,8 @@ def explore(problem: Problem, seed: int, best: Outcome | None = None) -> Search:
 
     def is_settled(best: Outcome, moves: Moves) -> bool:
         stuck = best.status[0] == "converged" and (unanimous or effort.thrifty) and moves.hopeless
-        # A lone start is trusted if it looks Gaussian, or once others have failed to beat it.
-        if stuck and (unanimous or failures or moves.misfit < MISFIT):
+        # Data that is not Gaussian has many optima, so there a lone start proves nothing.
+        if stuck and (unanimous or moves.misfit < MISFIT):
             return True
         # A component that only fits noise gets one round to find a small cluster.
         early = effort.thrifty and tried <= effort.moves
