@@ -83,7 +83,7 @@ def one_a_row(name: str, values: Any, table: Table, x: Any) -> Any:
     """The column of that name, or the values given, with NaN for any that are masked."""
     if isinstance(values, str):
         return table.extras[values]
-    indexed = hasattr(x, "loc") and hasattr(values, "loc")
+    indexed = hasattr(x, "iloc") and hasattr(values, "iloc")
     if indexed and not x.index.equals(values.index) and set(x.index) == set(values.index):
         raise ValueError(
             f"{name} has the data's index in another order. Pass {name}.loc[x.index] to match "

@@ -25,7 +25,7 @@ BLOCK_CELLS = 2**18
 HEAD_LINES = 200
 FOOT_LINES = 12
 _is_summary = re.compile(r"(grand |sub)?(totals?|sum|mean|average):?", re.I).fullmatch
-_is_statistic = re.compile(r"(median|m(in|ax)(imum)?|count|n|sd|std\.? ?(dev)?):?", re.I).fullmatch
+_is_statistic = re.compile(r"(median|m(in|ax)(imum)?|count|sd|std\.? ?(dev)?):?", re.I).fullmatch
 
 Record = tuple[int, Row]  # A line number, and the cells that begin on that line.
 Block = tuple[pa.Table, np.ndarray]  # Cells, and the line number of each row.
