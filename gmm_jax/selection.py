@@ -102,9 +102,12 @@ def select(
 
     settings = "select", ks, names, seed, budget, prior, str(dtype)
     saved = None if checkpoint is None else Checkpoint(checkpoint, data, settings)
-    options: Any = {"prior": prior, "dtype": dtype, "lenient": criterion in ("aic", "cv")}
+    grid = partial(
+        fit_grid, ks=ks, families=names, budget=budget, seed=seed, prior=prior, dtype=dtype,
+        lenient=criterion in ("aic", "cv"),
+    )  # fmt: skip
     with Progress(progress) as shown:
-        fits = fit_grid(data, ks, names, budget, seed, Watch(shown, saved), **options)
+        fits = grid(data, watch=Watch(shown, saved))
         # The sample stands for all the rows, at the total weight that BIC uses.
         weight = sample.weights * data.count / sample.weights.sum()
         table = Table(sample.x, data.table.columns)
@@ -115,13 +118,9 @@ def select(
             "icl": [fit.bic - 2 * weight @ _row_scores(fit, table, slots)[:, 1] for fit in fits],
         }
         if criterion == "cv" and all(fit.status != "interrupted" for fit in fits):
-            refit = partial(
-                fit_grid, ks=ks, families=names, budget=budget, seed=seed, watch=Watch(shown)
-            )
+            refit = partial(grid, watch=Watch(shown))
             try:
-                scores["cv"] = _cross_validated(
-                    fits, partial(refit, **options), table, sample.weights, weight, seed
-                )
+                scores["cv"] = _cross_validated(fits, refit, table, sample.weights, weight, seed)
             except KeyboardInterrupt:
                 fits = [replace(fit, status="interrupted") for fit in fits]
     criterion = criterion if criterion in scores else "bic"

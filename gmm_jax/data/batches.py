@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from gmm_jax.data import tables
 from gmm_jax.data.cells import Notation
-from gmm_jax.data.names import distinct, quoted
+from gmm_jax.data.names import distinct, index_columns, quoted
 from gmm_jax.data.output import OTHER_FORMATS, is_parquet, printable
 from gmm_jax.data.sheets import Sheet
 
@@ -133,7 +133,7 @@ def _arrow(table: pa.Table, text: bool = False) -> Batch:
         result = plain.to_pandas(types_mapper=exact.get)
         return result.fillna("") if text else result
 
-    index = (table.schema.pandas_metadata or {}).get("index_columns", ())
+    index = index_columns(table.schema)
     return Batch(
         table.column_names, [c.combine_chunks() for c in table.columns], frame, None, index
     )

@@ -3,6 +3,7 @@
 import unicodedata
 from collections.abc import Iterable, Sequence
 from numbers import Integral
+from typing import Any
 
 from gmm_jax.data.output import printable
 
@@ -32,6 +33,11 @@ def distinct(header: Iterable[str]) -> tuple[str, ...]:
             new = f"{stem}_{count}"
         names[new] = None
     return tuple(names)
+
+
+def index_columns(schema: Any) -> list[Any]:
+    """What pandas noted of its index in an Arrow schema: column names, or a range as a dict."""
+    return (schema.pandas_metadata or {}).get("index_columns", [])
 
 
 def choose(

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from pyarrow.fs import LocalFileSystem
 
 from gmm_jax.data import tables
+from gmm_jax.data.names import index_columns
 
 
 def read_parquet(path: Path) -> Iterator[tuple[pa.Table, list[str]]]:
@@ -34,7 +35,7 @@ def read_parquet(path: Path) -> Iterator[tuple[pa.Table, list[str]]]:
         ) as file:
             schema = file.schema_arrow
             common = pa.schema([f.with_type(types.get(f.name, f.type)) for f in schema])
-            index = [name for name in _index_columns(schema) if isinstance(name, str)]
+            index = [name for name in index_columns(schema) if isinstance(name, str)]
             for part in file.iter_batches(tables.BATCH_CELLS // max(1, len(file.schema)) + 1):
                 table = pa.Table.from_batches([part], schema)
                 table = table.cast(common) if types else table
@@ -55,13 +56,9 @@ def _shared_types(schemas: list[pa.Schema]) -> dict[str, pa.DataType]:
     return {f.name: f.type for f in pa.unify_schemas(schemas, promote_options="permissive")}
 
 
-def _index_columns(schema: pa.Schema) -> list[str | dict]:
-    return (schema.pandas_metadata or {}).get("index_columns", [])
-
-
 def _stored_range(schema: pa.Schema, rows: int) -> Any:
     """The `RangeIndex` that pandas stored as three numbers and not as a column, or None."""
-    for entry in _index_columns(schema):
+    for entry in index_columns(schema):
         if isinstance(entry, dict):
             labels = pd.RangeIndex(entry["start"], entry["stop"], entry["step"], name=entry["name"])
             return labels if len(labels) == rows else None

@@ -192,20 +192,24 @@ class Moves:
             return [*map(self.apply, chosen[:-1]), self.plant(cheap[0])]
         return [self.apply(plan) for plan in chosen]
 
+    @cached_property
+    def _best_splits(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each component's best gain and its way, and the components from most gain to least."""
+        gain = self.splits.gain.max(1)
+        return gain, self.splits.gain.argmax(1), np.argsort(-gain)
+
     def _ranked(self, loss: np.ndarray, cheap: np.ndarray) -> list[Move]:
         """The estimates are rough, so this takes turns at trusting their sizes and their order."""
-        gain, ways = self.splits.gain.max(1), self.splits.gain.argmax(1)
-        rich = np.argsort(-gain).tolist()
+        gain, ways, rich = self._best_splits
         ranks = sorted(np.ndindex(len(cheap[:12]), len(rich[:12])), key=sum)
-        by_rank = [Move(cheap[i], rich[j], ways[rich[j]]) for i, j in ranks]
+        by_rank = [Move(cheap[i], int(rich[j]), int(ways[rich[j]])) for i, j in ranks]
         by_size = sorted(by_rank, key=lambda move: loss[move.removed] - gain[move.split])
         moves = dict.fromkeys(move for two in zip(by_size, by_rank, strict=True) for move in two)
         return [move for move in moves if move.removed != move.split]
 
     def _together(self, cheap: np.ndarray) -> list[Move]:
         """Where several splits stand out, several are probably needed: make them at once."""
-        gain, ways = self.splits.gain.max(1), self.splits.gain.argmax(1)
-        rich = np.argsort(-gain)
+        gain, ways, rich = self._best_splits
         clear = rich[gain[rich] > CHANCE_GAIN / 2 * self.params.weights[rich]][: len(rich) // 4]
         spare: list[int] = []
         for c in cheap if len(clear) > 1 else ():
