@@ -24,7 +24,7 @@ from .data.datasets import dataset as dataset
 from .data.tables import read_table as read_table
 from .fitting.bootstrap import bootstrap as bootstrap
 from .fitting.fit import fit as fit
-from .fitting.groups import fit_groups as fit_groups
+from .fitting.groups.fit import fit_groups as fit_groups
 from .fitting.options import Prior as Prior
 from .fitting.result import Fit as Fit
 from .fitting.result import load as load

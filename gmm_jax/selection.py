@@ -15,16 +15,16 @@ from gmm_jax.core.families import FAMILIES, family_code, family_named
 from gmm_jax.core.planning import Shape
 from gmm_jax.data import checks, limits, sampling
 from gmm_jax.data.tables import Table
-from gmm_jax.fitting.checkpoint import Checkpoint
-from gmm_jax.fitting.choice import USUAL_KS, best_of, fit_grid
-from gmm_jax.fitting.driver import Watch
+from gmm_jax.engine.checkpoint import Checkpoint
+from gmm_jax.engine.driver import Watch
+from gmm_jax.engine.progress import Progress
+from gmm_jax.engine.runtime import pick
+from gmm_jax.engine.tasks import Budget, with_spare_slots
 from gmm_jax.fitting.ground import SAMPLE_ROWS
 from gmm_jax.fitting.options import Prior
-from gmm_jax.fitting.progress import Progress
 from gmm_jax.fitting.result import Fit
-from gmm_jax.fitting.runtime import pick
 from gmm_jax.fitting.scoring import score
-from gmm_jax.fitting.tasks import Budget, with_spare_slots
+from gmm_jax.fitting.search.choice import USUAL_KS, best_of, fit_grid
 
 if TYPE_CHECKING:
     import pandas as pd

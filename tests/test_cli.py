@@ -14,7 +14,7 @@ from scipy.stats import multivariate_normal
 
 import gmm_jax as gj
 from gmm_jax.cli import main
-from gmm_jax.fitting.progress import Progress
+from gmm_jax.engine.progress import Progress
 
 FAITHFUL = gj.dataset("faithful")
 OPTIMUM = -1130.264

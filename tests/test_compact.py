@@ -14,10 +14,10 @@ import gmm_jax as gj
 from gmm_jax.core import linalg
 from gmm_jax.core.estep import Plan
 from gmm_jax.data.checks import load
-from gmm_jax.fitting import compact, programs, runtime, schedule
-from gmm_jax.fitting.bundle import Bundle
+from gmm_jax.engine import compact, programs, runtime, schedule
+from gmm_jax.engine.bundle import Bundle
+from gmm_jax.engine.tasks import Budget
 from gmm_jax.fitting.problem import Problem
-from gmm_jax.fitting.tasks import Budget
 
 
 @pytest.mark.parametrize(("solver", "family"), [("qn2", "VEV"), ("adam", "tied")])

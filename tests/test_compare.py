@@ -14,7 +14,7 @@ from sklearn.mixture import GaussianMixture
 import gmm_jax as gj
 from gmm_jax.comparison import entrants, tuning
 from gmm_jax.comparison.arena import Arena
-from gmm_jax.fitting.progress import Progress
+from gmm_jax.engine.progress import Progress
 
 X = pd.read_csv(gj.dataset("faithful")).to_numpy(float)
 OPTIONS = {"seeds": 8, "init": "random-rows", "max_passes": 400}

@@ -16,7 +16,7 @@ from sklearn.metrics import adjusted_rand_score
 from sklearn.mixture import GaussianMixture
 
 import gmm_jax as gj
-from gmm_jax.fitting import driver
+from gmm_jax.engine import driver
 
 RNG = np.random.default_rng(7)
 X, LABELS = groups(RNG, [[0, 0], [9, 2], [3, 10]], [150, 120, 90])

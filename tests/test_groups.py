@@ -4,7 +4,7 @@ import pytest
 from scipy.stats import multivariate_normal, norm
 
 import gmm_jax as gj
-from gmm_jax.fitting.progress import Progress
+from gmm_jax.engine.progress import Progress
 
 FAITHFUL = pd.read_csv(gj.dataset("faithful")).to_numpy()
 OPTIMUM = -1130.264
@@ -152,7 +152,7 @@ def test_a_cluster_too_small_for_its_columns_needs_no_fit_of_its_own(monkeypatch
     rng = np.random.default_rng(0)
     centres = np.array([[-6.0], [6], [0]]) * np.ones(6) + [[0], [0], [1]] * np.eye(6)[0] * 12
     x = np.concatenate([centres.repeat([70, 70, 4], 0) + rng.normal(size=(144, 6))] * 5)
-    monkeypatch.setattr("gmm_jax.fitting.groups.fit", None)
+    monkeypatch.setattr("gmm_jax.fitting.groups.fit.fit", None)
     groups = gj.fit_groups(x + rng.normal(size=x.shape) / 3, 3, np.arange(5).repeat(144))
     assert [fit.sound for fit in groups.values()] == [True] * 5
 

@@ -12,10 +12,10 @@ from threadpoolctl import threadpool_info
 import gmm_jax as gj
 from gmm_jax.core.estep import Plan
 from gmm_jax.data.checks import load
-from gmm_jax.fitting import compiling, programs, runtime
-from gmm_jax.fitting.compiling import Style
+from gmm_jax.engine import compiling, programs, runtime
+from gmm_jax.engine.compiling import Style
+from gmm_jax.engine.tasks import Budget
 from gmm_jax.fitting.problem import Problem
-from gmm_jax.fitting.tasks import Budget
 
 
 def test_other_rows_seeds_and_learning_rates_trace_nothing_new():

@@ -18,7 +18,7 @@ from reference import groups, log_density
 
 import gmm_jax as gj
 from gmm_jax.data import blocks, limits, sources
-from gmm_jax.fitting.checkpoint import digest
+from gmm_jax.engine.checkpoint import digest
 
 SOLVERS = ["em", "qn2", "adam", "lbfgs"]
 ROWS = 40_003
@@ -97,7 +97,7 @@ def test_rows_sharded_over_three_devices_give_the_same_steps(path, expected):
     script = """
 from gmm_jax.data.checks import load
 from gmm_jax.fitting.problem import Problem
-from gmm_jax.fitting.runtime import precision
+from gmm_jax.engine.runtime import precision
 with precision():
     assert len(Problem.of(load(sys.argv[1]), 3).ground.source.block(0)[0].x.devices()) == 3
 print(json.dumps(steps(sys.argv[1])))
@@ -142,7 +142,7 @@ gj.fit(sys.argv[1], 3, solver="em", init="random-rows", max_passes=10**7, tol=0)
 def test_a_killed_run_resumes_to_the_result_of_an_unbroken_one(path, tmp_path):
     options = {"solver": "adam", "init": "random-rows", "max_passes": 4000, "tol": 0}
     script = f"""
-from gmm_jax.fitting import checkpoint
+from gmm_jax.engine import checkpoint
 checkpoint.SAVE_SECONDS = 0
 gj.fit(sys.argv[1], 3, checkpoint=sys.argv[2], **{options})
 """

@@ -4,9 +4,9 @@ from reference import moments_of
 from scipy.stats import kstest
 
 import gmm_jax as gj
-from gmm_jax.fitting import search
-from gmm_jax.fitting.misfit import misfit
-from gmm_jax.fitting.tasks import Budget
+from gmm_jax.engine.tasks import Budget
+from gmm_jax.fitting.search import rounds as search
+from gmm_jax.fitting.search.misfit import misfit
 
 
 def one_gaussian(z):

@@ -6,7 +6,7 @@ import pytest
 from reference import FAITHFUL, IRIS, groups, log_density, posterior
 
 import gmm_jax as gj
-from gmm_jax.fitting import grid
+from gmm_jax.fitting.search import grid
 
 X = groups(np.random.default_rng(0), [[0, 0], [7, 0], [0, 7]], 90)[0]
 

@@ -10,8 +10,9 @@ import pytest
 from numpy.testing import assert_array_equal
 from scipy import sparse
 
-from gmm_jax.data import sheets, spool, tables
+from gmm_jax.data import tables
 from gmm_jax.data.datasets import dataset
+from gmm_jax.data.reading import sheets, spool
 from gmm_jax.data.tables import read_batches, read_table
 
 TEXT = dataset("faithful").read_text()

@@ -56,7 +56,7 @@ def prepare() -> None:
             os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
     import jax
 
-    # Programs then run on the threads that call them. See `fitting.compiling`.
+    # Programs then run on the threads that call them. See `engine.compiling`.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 

@@ -7,12 +7,12 @@ import numpy as np
 
 from gmm_jax.comparison.duel import Record
 from gmm_jax.core.params import Params
-from gmm_jax.fitting.driver import Outcome, Watch
+from gmm_jax.engine.driver import Outcome, Watch
+from gmm_jax.engine.schedule import Schedule
+from gmm_jax.engine.tasks import Budget
 from gmm_jax.fitting.endings import in_data_units
 from gmm_jax.fitting.problem import Problem
 from gmm_jax.fitting.result import Trace
-from gmm_jax.fitting.schedule import Schedule
-from gmm_jax.fitting.tasks import Budget
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,15 +13,15 @@ from gmm_jax.core.families import family_named
 from gmm_jax.core.params import Params
 from gmm_jax.data import limits
 from gmm_jax.data.checks import Dataset, load
+from gmm_jax.engine.checkpoint import Checkpoint
+from gmm_jax.engine.driver import Watch
+from gmm_jax.engine.progress import Progress
+from gmm_jax.engine.runtime import widest
+from gmm_jax.engine.tasks import Budget
 from gmm_jax.fitting import options
-from gmm_jax.fitting.checkpoint import Checkpoint
-from gmm_jax.fitting.driver import Watch
 from gmm_jax.fitting.fit import check_init
 from gmm_jax.fitting.ground import check_size
 from gmm_jax.fitting.problem import Problem
-from gmm_jax.fitting.progress import Progress
-from gmm_jax.fitting.runtime import widest
-from gmm_jax.fitting.tasks import Budget
 
 
 def compare(
@@ -56,8 +56,8 @@ def compare(
     those of `fit`. Ctrl-C returns the runs made so far.
     """
     budget, seed = Budget(max_passes, tol), limits.count("seed", seed, least=0)
-    margin = options.number("margin", margin, strictly=True)
-    if (held_out := options.number("held_out", held_out)) >= 1:
+    margin = limits.number("margin", margin, strictly=True)
+    if (held_out := limits.number("held_out", held_out)) >= 1:
         raise ValueError(f"held_out is a share of the rows, so it must be under 1, not {held_out}")
     named, row = entrants.named(solvers), family_named(family)
     init = "kmeans++" if init is None else [init] if isinstance(init, Params) else init

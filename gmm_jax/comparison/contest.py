@@ -14,10 +14,10 @@ from gmm_jax.comparison.timing import Stopwatch, seconds_a_pass
 from gmm_jax.core.params import Params
 from gmm_jax.data import blocks, sampling
 from gmm_jax.data.checks import Dataset
-from gmm_jax.fitting.driver import Outcome, Watch
+from gmm_jax.engine.driver import Outcome, Watch
+from gmm_jax.engine.runtime import pick
+from gmm_jax.engine.tasks import Budget
 from gmm_jax.fitting.endings import ENDINGS, in_data_units, in_stable_order, to_fit
-from gmm_jax.fitting.runtime import pick
-from gmm_jax.fitting.tasks import Budget
 
 PLOTTED_ROWS = 4000
 PLOTTED_CELLS = 2**20

@@ -8,11 +8,11 @@ import numpy as np
 from gmm_jax.comparison.arena import Arena
 from gmm_jax.core import density
 from gmm_jax.data import blocks, checks, sampling
+from gmm_jax.engine.runtime import pick
+from gmm_jax.engine.tasks import Budget
 from gmm_jax.fitting.ground import sample_size
 from gmm_jax.fitting.problem import Problem
-from gmm_jax.fitting.runtime import pick
 from gmm_jax.fitting.scoring import score
-from gmm_jax.fitting.tasks import Budget
 from gmm_jax.solvers import EM
 
 RUNS = 8

@@ -10,7 +10,7 @@ from gmm_jax.comparison.arena import Arena
 from gmm_jax.comparison.entrants import describe
 from gmm_jax.core.device import on_cpu
 from gmm_jax.data.output import plural
-from gmm_jax.fitting.runtime import cores
+from gmm_jax.engine.runtime import cores
 from gmm_jax.solvers import SOLVERS
 
 PACKAGES = ("gmm-jax", "jax", "jaxlib", "optax", "numpy", "scipy")

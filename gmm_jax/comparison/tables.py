@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from gmm_jax.comparison.duel import Record
-from gmm_jax.fitting.driver import Outcome
-from gmm_jax.fitting.monitor import Status
+from gmm_jax.engine.driver import Outcome
+from gmm_jax.engine.monitor import Status
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -12,9 +12,9 @@ import numpy as np
 
 from gmm_jax.comparison.arena import Arena
 from gmm_jax.core.params import Params
-from gmm_jax.fitting.driver import Watch
-from gmm_jax.fitting.runtime import cores, pick
-from gmm_jax.fitting.tasks import Budget
+from gmm_jax.engine.driver import Watch
+from gmm_jax.engine.runtime import cores, pick
+from gmm_jax.engine.tasks import Budget
 
 # In estimated seconds.
 PROBE = 0.15

@@ -12,9 +12,9 @@ from gmm_jax.comparison.arena import Arena, record_of
 from gmm_jax.comparison.duel import duel
 from gmm_jax.core.params import Params
 from gmm_jax.data.limits import LIMITS
-from gmm_jax.fitting.driver import Outcome, drive
-from gmm_jax.fitting.runtime import pick, stack
-from gmm_jax.fitting.tasks import Budget
+from gmm_jax.engine.driver import Outcome, drive
+from gmm_jax.engine.runtime import pick, stack
+from gmm_jax.engine.tasks import Budget
 
 RATES = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0)
 # Run numbers that no comparison reports.

@@ -118,7 +118,7 @@ def _labels(labels: np.ndarray) -> tuple[np.ndarray, tuple[str, ...]]:
     """Whole numbers name components, with −1 or NaN unknown. Names are numbered in sorted order."""
     import pandas as pd
 
-    from gmm_jax.data.cells import MISSING
+    from gmm_jax.data.reading.cells import MISSING
 
     series = pd.Series(labels)
     if not pd.api.types.is_numeric_dtype(series):

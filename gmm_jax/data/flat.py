@@ -46,7 +46,7 @@ class Flat:
         return replace(params, means=means, scales=scales)
 
 
-def find(data: Dataset, seen: Survey, collinear: bool) -> Flat | None:
+def find_flat(data: Dataset, seen: Survey, collinear: bool) -> Flat | None:
     """Constant columns, and with ``collinear`` those that earlier ones determine.
 
     The sample proposes them, and every row must then agree.

@@ -1,6 +1,7 @@
 """Limits on a request, checked before any long work."""
 
 import contextlib
+import math
 import numbers
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,6 +24,14 @@ def count(name: str, value: Any, limit: str | None = None, least: int = 1) -> in
     if limit and int(value) > LIMITS[limit]:
         raise ValueError(f"{int(value):,} {limit} is past the limit of {LIMITS[limit]:,}")
     return int(value)
+
+
+def number(name: str, value: Any, least: float = 0, strictly: bool = False) -> float:
+    real = isinstance(value, numbers.Real) and math.isfinite(value)
+    if not real or value < least or (strictly and value == least):
+        bound = "above" if strictly else "of at least"
+        raise ValueError(f"{name} must be a number {bound} {least:g}, not {value!r}")
+    return float(value)
 
 
 def _group_caps() -> Iterator[int]:

@@ -8,8 +8,8 @@ from jaxtyping import Float
 
 from gmm_jax.core.families import Family
 from gmm_jax.core.params import Params
-from gmm_jax.data import flat as flats
 from gmm_jax.data.checks import Dataset
+from gmm_jax.data.flat import Flat, find_flat
 from gmm_jax.data.sampling import Sample
 from gmm_jax.data.survey import Columns, Survey, survey
 
@@ -34,7 +34,7 @@ class Scaling:
     floor: Columns
     z: Float[np.ndarray, "*sets rows dims"]
     offset: Float[np.ndarray, "*sets"]
-    flat: flats.Flat | None = None
+    flat: Flat | None = None
 
     @classmethod
     def of(cls, seen: Survey, family: Family, observed: Columns, free: Columns) -> "Scaling":
@@ -94,7 +94,7 @@ def choose(data: Dataset, sample: Sample, family: Family, flatten: bool) -> Scal
             "the range of float64. Rescale it, or look for a mistyped value."
         )
     correlated = family.layout != "diagonal"
-    flat = flats.find(data, seen, correlated) if flatten else None
+    flat = find_flat(data, seen, correlated) if flatten else None
     if flat is not None:
         seen = survey(sample.x[:, flat.kept], sample.weights)
     if data.values.dtype == np.float32:

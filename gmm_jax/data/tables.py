@@ -14,7 +14,7 @@ from jaxtyping import Float
 
 from gmm_jax.data.names import Choice, choose, distinct, listed, several
 from gmm_jax.data.output import printable
-from gmm_jax.data.spool import Spool
+from gmm_jax.data.reading.spool import Spool
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -56,7 +56,7 @@ def read_table(
     keep = keep if weights is None else [*several(keep), weights]
     if isinstance(source, Table):
         return _select(source, columns, drop, keep)
-    from gmm_jax.data.columns import Reader
+    from gmm_jax.data.reading.columns import Reader
 
     reader = Reader(source, columns, drop, keep, weights)
     with closing(Spool(spill=isinstance(source, Path) or callable(source))) as spool:
@@ -76,7 +76,7 @@ def read_batches(source: Any, *, columns: Choice) -> Iterator[tuple[pd.DataFrame
     """
     import pandas as pd
 
-    from gmm_jax.data.columns import Reader
+    from gmm_jax.data.reading.columns import Reader
 
     source = _resolve(source)
     if isinstance(source, Table):

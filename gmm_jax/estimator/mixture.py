@@ -170,8 +170,8 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         for name, least in {"n_components": 1, "max_iter": 0, "verbose_interval": 1}.items():
             limits.count(name, getattr(self, name), least=least)
         limits.count("n_init", 1 if self.n_init is None else self.n_init)
-        tol = options.number("tol", self.tol) * STEPS_IN_TOL
-        ridge = None if self.reg_covar is None else options.number("reg_covar", self.reg_covar)
+        tol = limits.number("tol", self.tol) * STEPS_IN_TOL
+        ridge = None if self.reg_covar is None else limits.number("reg_covar", self.reg_covar)
         x, guard = data.values, 0.0
         if ridge is None and self._family.spherical and (np.nanmin(x, 0) == np.nanmax(x, 0)).any():
             # A plain fit gives a constant column its own variance, but this family has only one.

@@ -6,10 +6,10 @@ import numpy as np
 
 from gmm_jax.core.params import Params
 from gmm_jax.data.checks import Dataset
+from gmm_jax.engine.runtime import pick
 from gmm_jax.estimator.attributes import assemble, checked, scales_from
 from gmm_jax.fitting import starts
 from gmm_jax.fitting.problem import Problem
-from gmm_jax.fitting.runtime import pick
 
 KINDS = {
     None: "kmeans++",

@@ -12,13 +12,13 @@ from gmm_jax.core.params import Params
 from gmm_jax.data import limits
 from gmm_jax.data.checks import load
 from gmm_jax.data.sources import bucket
+from gmm_jax.engine.driver import Outcome, Watch, drive
+from gmm_jax.engine.progress import Progress
+from gmm_jax.engine.runtime import cores, pick, precision, stack
+from gmm_jax.engine.tasks import Budget
 from gmm_jax.fitting import options
-from gmm_jax.fitting.driver import Outcome, Watch, drive
 from gmm_jax.fitting.problem import Problem
-from gmm_jax.fitting.progress import Progress
 from gmm_jax.fitting.result import Fit
-from gmm_jax.fitting.runtime import cores, pick, precision, stack
-from gmm_jax.fitting.tasks import Budget
 
 WEIGHTS_AT_ONCE = 2**23
 # Gaining this much log-likelihood moves an estimate by a fifth of its standard error.
@@ -75,7 +75,7 @@ def bootstrap(
         raise ValueError("the fit is not sound, so it has no intervals. See its notes.")
     replicates = limits.count("replicates", replicates, "seeds", least=2)
     seed, budget = limits.count("seed", seed, least=0), Budget(max_passes, tol)
-    if options.number("level", level, strictly=True) >= 1:
+    if limits.number("level", level, strictly=True) >= 1:
         raise ValueError(f"level must be under 1, such as 0.95, not {level!r}")
     size = 32 * replicates * fit.k * len(fit.columns) ** 2
     limits.need_memory(size, f"{replicates:,} replicates", "Ask for fewer.")

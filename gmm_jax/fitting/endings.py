@@ -8,12 +8,12 @@ import numpy as np
 from gmm_jax.core import density
 from gmm_jax.core.params import Params
 from gmm_jax.data.output import plural
-from gmm_jax.fitting.driver import Outcome
+from gmm_jax.engine.driver import Outcome
+from gmm_jax.engine.runtime import pick
+from gmm_jax.engine.tasks import fewest_rows
 from gmm_jax.fitting.problem import Problem
 from gmm_jax.fitting.result import Fit, Trace
-from gmm_jax.fitting.runtime import pick
 from gmm_jax.fitting.scoring import column_precisions, score
-from gmm_jax.fitting.tasks import fewest_rows
 
 ENDINGS = {
     "budget": "The fit ended when its passes ran out. To go on, raise --max-passes (max_passes=).",

@@ -7,14 +7,15 @@ import numpy as np
 
 from gmm_jax import solvers
 from gmm_jax.core.params import Params
-from gmm_jax.fitting.driver import Outcome, Watch
+from gmm_jax.engine.driver import Outcome, Watch
+from gmm_jax.engine.runtime import pick
+from gmm_jax.engine.schedule import Schedule, Work
+from gmm_jax.engine.tasks import Budget
 from gmm_jax.fitting.endings import to_fit
 from gmm_jax.fitting.problem import Problem
 from gmm_jax.fitting.result import Fit
-from gmm_jax.fitting.runtime import pick
-from gmm_jax.fitting.schedule import Schedule, Work
-from gmm_jax.fitting.search import explore, run_searches
-from gmm_jax.fitting.tasks import Budget
+from gmm_jax.fitting.search.moves import Moves
+from gmm_jax.fitting.search.rounds import explore, run_searches
 
 SEARCHES = 3
 
@@ -101,7 +102,7 @@ class _Sequel:
             point, ended = pick(run.params, 0), run.status[0] in ("converged", "degenerate")
             if not ended or (idle := _idle_component(self.problem, point)) is None:
                 break
-            moves = self.problem.moves(point, np.random.default_rng(self.seed))
+            moves = Moves.of(self.problem, point, np.random.default_rng(self.seed))
             moved = self.carry_on(run, moves.propose(1, 0, idle)[0])
             if run.sound[0] and not (moved.sound[0] and moved.objective[0] > run.objective[0]):
                 return run.cut_short() if moved.interrupted else run, repaired

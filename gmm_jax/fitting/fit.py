@@ -8,18 +8,18 @@ from gmm_jax import solvers
 from gmm_jax.core.params import Params
 from gmm_jax.data import limits
 from gmm_jax.data.checks import Dataset, load
+from gmm_jax.engine.checkpoint import Checkpoint
+from gmm_jax.engine.driver import Watch
+from gmm_jax.engine.progress import Progress
+from gmm_jax.engine.runtime import precision
+from gmm_jax.engine.tasks import Budget
 from gmm_jax.fitting import starts
-from gmm_jax.fitting.checkpoint import Checkpoint
-from gmm_jax.fitting.choice import USUAL_KS, best_of, fit_grid
-from gmm_jax.fitting.driver import Watch
 from gmm_jax.fitting.endings import to_fit
 from gmm_jax.fitting.finishing import finish, search_and_finish
 from gmm_jax.fitting.options import Prior
 from gmm_jax.fitting.problem import Problem
-from gmm_jax.fitting.progress import Progress
 from gmm_jax.fitting.result import Fit
-from gmm_jax.fitting.runtime import precision
-from gmm_jax.fitting.tasks import Budget
+from gmm_jax.fitting.search.choice import USUAL_KS, best_of, fit_grid
 
 
 def fit(

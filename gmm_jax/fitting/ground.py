@@ -13,8 +13,8 @@ from gmm_jax.data.output import plural
 from gmm_jax.data.sampling import Sample
 from gmm_jax.data.scaling import Scaling
 from gmm_jax.data.sources import Source
-from gmm_jax.fitting.runtime import widest
-from gmm_jax.fitting.schedule import Precision
+from gmm_jax.engine.runtime import widest
+from gmm_jax.engine.schedule import Precision
 
 SAMPLE_ROWS = 2**15
 FEW_VALUES = 6

@@ -13,8 +13,8 @@ from gmm_jax.core.params import Params
 from gmm_jax.core.penalty import Penalty
 from gmm_jax.core.planning import Shape
 from gmm_jax.data.sources import Source
-from gmm_jax.fitting.compiling import program
-from gmm_jax.fitting.runtime import precision, widest
+from gmm_jax.engine.compiling import program
+from gmm_jax.engine.runtime import precision, widest
 from gmm_jax.solvers.stepwise import StepwiseEM
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from gmm_jax.core.families import Family
 from gmm_jax.core.mstep import Fixed
 from gmm_jax.core.penalty import Penalty
+from gmm_jax.data import limits
 from gmm_jax.data.scaling import Scaling
 
 PARTS = ("weights", "means", "covariances")
@@ -34,14 +35,6 @@ class Prior:
     variational: bool = False
 
 
-def number(name: str, value: Any, least: float = 0, strictly: bool = False) -> float:
-    real = isinstance(value, numbers.Real) and np.isfinite(float(value))
-    if not real or value < least or (strictly and value == least):
-        bound = "above" if strictly else "of at least"
-        raise ValueError(f"{name} must be a number {bound} {least:g}, not {value!r}")
-    return float(value)
-
-
 def guard(scaling: Scaling, present: np.ndarray, unit: Any) -> Penalty:
     """The faint penalty of a plain fit. It keeps a collapsing covariance invertible."""
     zero: Any = np.zeros(scaling.guard.shape[:-1])
@@ -60,8 +53,8 @@ def conjugate(
         raise ValueError("variational Bayes needs the full, tied or diag family")
 
     def given(name: str, default: float, least: float, strictly: bool) -> float:
-        value = getattr(prior, name)
-        return number(f"the prior's {name}", default if value is None else value, least, strictly)
+        value = default if getattr(prior, name) is None else getattr(prior, name)
+        return limits.number(f"the prior's {name}", value, least, strictly)
 
     alpha = given("concentration", 1 / k if variational else 1, not variational, variational)
     strength = given("mean_strength", 1 if variational else 0.01, 0, True)

@@ -16,15 +16,14 @@ from gmm_jax.core.planning import Shape
 from gmm_jax.core.variational import VariationalModel
 from gmm_jax.data import limits, sampling, scaling
 from gmm_jax.data.checks import Dataset
+from gmm_jax.engine.compiling import program
+from gmm_jax.engine.driver import Outcome, Watch, drive
+from gmm_jax.engine.monitor import Task
+from gmm_jax.engine.runtime import precision, stack
+from gmm_jax.engine.schedule import Schedule, Work
+from gmm_jax.engine.tasks import Budget, build_tasks, fewest_rows, with_spare_slots
 from gmm_jax.fitting import options, starts
-from gmm_jax.fitting.compiling import program
-from gmm_jax.fitting.driver import Outcome, Watch, drive
 from gmm_jax.fitting.ground import SURVEY_ROWS, Ground, check_size, choose_precision, sample_size
-from gmm_jax.fitting.monitor import Task
-from gmm_jax.fitting.moves import Moves
-from gmm_jax.fitting.runtime import precision, stack
-from gmm_jax.fitting.schedule import Schedule, Work
-from gmm_jax.fitting.tasks import Budget, build_tasks, fewest_rows, with_spare_slots
 from gmm_jax.solvers import SOLVERS
 
 
@@ -60,7 +59,7 @@ class Problem:
         if not isinstance(prior, options.Prior | None):
             raise ValueError(f"prior must be a gmm_jax.Prior(), not {prior!r}")
         if ridge is not None:
-            options.number("ridge", ridge)
+            limits.number("ridge", ridge)
         if fixed is not None:
             fixed = options.fixed_parts(fixed, k, row)
         if getattr(prior, "variational", False) and (fixed is not None or ridge is not None):
@@ -109,15 +108,6 @@ class Problem:
     def singletons(self) -> bool:
         """Whether one outlier can be a sound component. If left out, it widens all the others."""
         return fewest_rows(self.family, self.dims) == 1
-
-    def moves(self, point: Params, rng: np.random.Generator) -> Moves:
-        """The moves from one mixture, judged on some of the sample."""
-        k, ground = len(point.logits), self.ground
-        rows = max(2048, k * max(48, 16 * self.dims))
-        z, weights = sampling.thinned(
-            ground.scaling.z, ground.sample.weights, rows, self.singletons
-        )
-        return Moves(point, z, weights, rng)
 
     @precision()
     def starts(

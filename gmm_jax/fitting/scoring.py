@@ -18,8 +18,8 @@ from gmm_jax.data import blocks, limits
 from gmm_jax.data.checks import refuse_infinite
 from gmm_jax.data.sources import by_gaps, most_gaps, padded
 from gmm_jax.data.tables import Table
-from gmm_jax.fitting.compiling import Style, program
-from gmm_jax.fitting.runtime import cores, precision, spread, widest
+from gmm_jax.engine.compiling import Style, program
+from gmm_jax.engine.runtime import cores, precision, spread, widest
 
 BLOCK_CELLS = 2**19
 

@@ -12,13 +12,13 @@ import numpy as np
 
 from gmm_jax.core.families import family_named
 from gmm_jax.data.checks import Dataset
-from gmm_jax.fitting.driver import Watch
-from gmm_jax.fitting.grid import Grid
+from gmm_jax.engine.driver import Watch
+from gmm_jax.engine.runtime import precision, widest
+from gmm_jax.engine.tasks import Budget
 from gmm_jax.fitting.ground import check_size
 from gmm_jax.fitting.problem import Problem
 from gmm_jax.fitting.result import Fit
-from gmm_jax.fitting.runtime import precision, widest
-from gmm_jax.fitting.tasks import Budget
+from gmm_jax.fitting.search.grid import Grid
 
 USUAL_KS = range(1, 10)
 

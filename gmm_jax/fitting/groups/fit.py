@@ -13,13 +13,13 @@ from gmm_jax.data.checks import Dataset, load, one_a_row
 from gmm_jax.data.names import listed, quoted
 from gmm_jax.data.output import plural
 from gmm_jax.data.stack import Stack
+from gmm_jax.engine.progress import Progress
+from gmm_jax.engine.runtime import precision
+from gmm_jax.engine.tasks import Budget, fewest_rows
 from gmm_jax.fitting.fit import fit
 from gmm_jax.fitting.ground import check_size, choose_precision
-from gmm_jax.fitting.groupbatch import GroupBatch
-from gmm_jax.fitting.progress import Progress
+from gmm_jax.fitting.groups.batch import GroupBatch
 from gmm_jax.fitting.result import Fit
-from gmm_jax.fitting.runtime import precision
-from gmm_jax.fitting.tasks import Budget, fewest_rows
 
 # A larger group gains little from a batch, and is given the full search.
 MOST_ROWS = 4096

@@ -10,14 +10,16 @@ from gmm_jax import solvers
 from gmm_jax.core.linalg import SMALL
 from gmm_jax.core.params import Params
 from gmm_jax.core.planning import FEW_ROWS
-from gmm_jax.fitting.driver import Outcome, Watch, drive
+from gmm_jax.engine.driver import Outcome, Watch, drive
+from gmm_jax.engine.monitor import Task
+from gmm_jax.engine.runtime import cores, pick, spread, stack
+from gmm_jax.engine.schedule import Schedule, Work
+from gmm_jax.engine.tasks import SHORT_MEMORY, Budget
 from gmm_jax.fitting.endings import to_fit
-from gmm_jax.fitting.monitor import Task
 from gmm_jax.fitting.problem import Problem
 from gmm_jax.fitting.result import Fit
-from gmm_jax.fitting.runtime import cores, pick, spread, stack
-from gmm_jax.fitting.schedule import Schedule, Work
-from gmm_jax.fitting.search import (
+from gmm_jax.fitting.search.moves import Moves
+from gmm_jax.fitting.search.rounds import (
     BOLD,
     QUICK,
     TELLING_GAIN,
@@ -28,7 +30,6 @@ from gmm_jax.fitting.search import (
     run_searches,
     trial_of,
 )
-from gmm_jax.fitting.tasks import SHORT_MEMORY, Budget
 
 TRIAL = trial_of(15)
 LENDERS = 3
@@ -164,7 +165,7 @@ class Grid:
                 and np.isfinite(self.score(i - 1))
                 and self._claim(self.best[i - 1], i - 1, i)
             ):
-                points.append(problem.moves(pick(self.best[i - 1].params, 0), rng).grow())
+                points.append(Moves.of(problem, pick(self.best[i - 1].params, 0), rng).grow())
             return _once(stack([self.best[i].params, *points]), against(self.best[i], TRIAL))
 
         if not self.interrupted:

@@ -10,9 +10,9 @@ import pyarrow as pa
 from jaxtyping import Float
 
 from gmm_jax.data import blocks
-from gmm_jax.data.batches import Batch, Batches
-from gmm_jax.data.cells import Cells
 from gmm_jax.data.names import Choice, choose, distinct, listed, quoted, several
+from gmm_jax.data.reading.batches import Batch, Batches
+from gmm_jax.data.reading.cells import Cells
 
 # A column with words in it is text only if fewer of its cells than this look like numbers.
 NUMERIC_SHARE = 0.2

@@ -10,15 +10,15 @@ from jaxtyping import Float
 
 from gmm_jax.core.params import Params
 from gmm_jax.data.sources import Source
-from gmm_jax.fitting import programs
-from gmm_jax.fitting.bundle import Bundle
-from gmm_jax.fitting.checkpoint import Checkpoint
-from gmm_jax.fitting.compiling import Style
-from gmm_jax.fitting.monitor import Run, Status, Task
-from gmm_jax.fitting.progress import Progress
-from gmm_jax.fitting.relay import Leg, relay
-from gmm_jax.fitting.runtime import cores, pick, precision, spread
-from gmm_jax.fitting.schedule import COMPILING, Schedule, power_of_two
+from gmm_jax.engine import programs
+from gmm_jax.engine.bundle import Bundle
+from gmm_jax.engine.checkpoint import Checkpoint
+from gmm_jax.engine.compiling import Style
+from gmm_jax.engine.monitor import Run, Status, Task
+from gmm_jax.engine.progress import Progress
+from gmm_jax.engine.relay import Leg, relay
+from gmm_jax.engine.runtime import cores, pick, precision, spread
+from gmm_jax.engine.schedule import COMPILING, Schedule, power_of_two
 from gmm_jax.solvers.guard import Guarded
 
 STATUS_NAMES = np.array([status.name for status in Status])

@@ -14,8 +14,8 @@ from gmm_jax.core.estep import Plan
 from gmm_jax.core.lifted import lifts_squares
 from gmm_jax.core.planning import FEW_ROWS, Shape
 from gmm_jax.data.tiles import tile_rows
-from gmm_jax.fitting.compiling import Style, can_be_compact
-from gmm_jax.fitting.runtime import cores
+from gmm_jax.engine.compiling import Style, can_be_compact
+from gmm_jax.engine.runtime import cores
 
 # In estimated seconds.
 LONGEST_CALL = 0.2

@@ -16,9 +16,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gmm_jax.data.delimited import find_separator, plain_numbers, read_regular, reader
-from gmm_jax.data.layout import Layout, Row, find_layout, is_number, is_remark
 from gmm_jax.data.names import quoted
+from gmm_jax.data.reading.delimited import find_separator, plain_numbers, read_regular, reader
+from gmm_jax.data.reading.layout import Layout, Row, find_layout, is_number, is_remark
 
 BLOCK_CHARS = 4 * 2**20
 BLOCK_CELLS = 2**18

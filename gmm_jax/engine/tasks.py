@@ -12,9 +12,8 @@ from gmm_jax.core.model import Model
 from gmm_jax.core.params import Params
 from gmm_jax.core.planning import Shape
 from gmm_jax.data import limits
-from gmm_jax.fitting import options
-from gmm_jax.fitting.monitor import Rules, Task
-from gmm_jax.fitting.runtime import widest
+from gmm_jax.engine.monitor import Rules, Task
+from gmm_jax.engine.runtime import widest
 from gmm_jax.solvers import QN2
 
 # On few rows, the default solver's history would cost more than its pass.
@@ -37,7 +36,7 @@ class Budget:
 
     def __post_init__(self) -> None:
         limits.count("max_passes", self.max_passes, "passes", least=0)
-        options.number("tol", self.tol)
+        limits.number("tol", self.tol)
 
     def rules(self, floor: np.ndarray, fewest: float, unit: Any) -> Rules:
         stops = self.stop_on_collapse and self.tol > 0

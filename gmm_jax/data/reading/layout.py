@@ -5,7 +5,7 @@ from itertools import pairwise
 from statistics import mode
 from typing import NamedTuple
 
-from gmm_jax.data.cells import MISSING, NEARLY, NUMBER, UNITS
+from gmm_jax.data.reading.cells import MISSING, NEARLY, NUMBER, UNITS
 
 Row = list[str]
 is_number = re.compile("|".join(NUMBER.values()), re.IGNORECASE).match

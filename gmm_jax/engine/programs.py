@@ -19,9 +19,9 @@ from gmm_jax.core.mstep import project
 from gmm_jax.core.params import Params
 from gmm_jax.core.pytree import choose
 from gmm_jax.data.sources import Block
-from gmm_jax.fitting.compiling import program
-from gmm_jax.fitting.monitor import Accuracy, Run, Status, Task, advance
-from gmm_jax.fitting.runtime import pick
+from gmm_jax.engine.compiling import program
+from gmm_jax.engine.monitor import Accuracy, Run, Status, Task, advance
+from gmm_jax.engine.runtime import pick
 from gmm_jax.solvers.guard import Guarded
 
 # The families without a closed form iterate.

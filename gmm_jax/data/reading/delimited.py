@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from gmm_jax.data.cells import MISSING, NUMBER, Notation
-from gmm_jax.data.layout import is_number, is_remark
+from gmm_jax.data.reading.cells import MISSING, NUMBER, Notation
+from gmm_jax.data.reading.layout import is_number, is_remark
 
 SEPARATORS = (",", "\t", ";", "|", " ")  # In order of preference, where they fit equally well.
 USUAL_MISSING = sorted({case(word) for word in MISSING for case in (str, str.upper, str.title)})

@@ -11,9 +11,9 @@ from gmm_jax.data import blocks
 from gmm_jax.data.scaling import Scaling
 from gmm_jax.data.stack import Numbers, Stack
 from gmm_jax.data.survey import survey
+from gmm_jax.engine.runtime import pick, stack
 from gmm_jax.fitting import starts
-from gmm_jax.fitting.misfit import misfit, moment_count
-from gmm_jax.fitting.runtime import pick, stack
+from gmm_jax.fitting.search.misfit import misfit, moment_count
 from gmm_jax.fitting.whitening import widths_apart
 
 KINDS = ("kmeans++", "rescaled", "sphered", "random-rows")

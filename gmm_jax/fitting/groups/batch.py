@@ -15,17 +15,17 @@ from gmm_jax.core.params import Params
 from gmm_jax.core.planning import Shape
 from gmm_jax.data.scaling import Scaling
 from gmm_jax.data.stack import Numbers, Stack
+from gmm_jax.engine.driver import Outcome, Watch, drive
+from gmm_jax.engine.monitor import Task
+from gmm_jax.engine.progress import Progress
+from gmm_jax.engine.runtime import cores, pick, spread
+from gmm_jax.engine.schedule import Precision, Schedule, Work
+from gmm_jax.engine.tasks import SHORT_MEMORY, Budget, build_tasks, fewest_rows
 from gmm_jax.fitting import options
-from gmm_jax.fitting.driver import Outcome, Watch, drive
 from gmm_jax.fitting.endings import ENDINGS, in_stable_order
-from gmm_jax.fitting.groupstarts import KINDS, Starter
-from gmm_jax.fitting.monitor import Task
-from gmm_jax.fitting.progress import Progress
+from gmm_jax.fitting.groups.starts import KINDS, Starter
 from gmm_jax.fitting.result import Fit, Trace
-from gmm_jax.fitting.runtime import cores, pick, spread
-from gmm_jax.fitting.schedule import Precision, Schedule, Work
-from gmm_jax.fitting.search import REAL_GAIN
-from gmm_jax.fitting.tasks import SHORT_MEMORY, Budget, build_tasks, fewest_rows
+from gmm_jax.fitting.search.rounds import REAL_GAIN
 
 CELLS_AT_ONCE = 2**21
 # What any group costs, as a number of rows.

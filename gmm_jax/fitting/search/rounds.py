@@ -12,13 +12,13 @@ import numpy as np
 
 from gmm_jax.core.params import Params
 from gmm_jax.data.sampling import thinned
-from gmm_jax.fitting.driver import Outcome, Watch, drive
-from gmm_jax.fitting.misfit import misfit, moment_count
-from gmm_jax.fitting.moves import Moves
+from gmm_jax.engine.driver import Outcome, Watch, drive
+from gmm_jax.engine.runtime import pick, stack
+from gmm_jax.engine.schedule import Schedule
+from gmm_jax.engine.tasks import Budget
 from gmm_jax.fitting.problem import Problem
-from gmm_jax.fitting.runtime import pick, stack
-from gmm_jax.fitting.schedule import Schedule
-from gmm_jax.fitting.tasks import Budget
+from gmm_jax.fitting.search.misfit import misfit, moment_count
+from gmm_jax.fitting.search.moves import Moves
 from gmm_jax.fitting.whitening import log_density
 
 Search = Generator[tuple[Params, Budget], Outcome, None]
@@ -157,7 +157,7 @@ def explore(problem: Problem, seed: int, best: Outcome | None = None) -> Search:
         if not np.isfinite(best.objective[0]):
             return
         point = pick(best.params, 0)
-        moves = moves or problem.moves(point, rng)
+        moves = moves or Moves.of(problem, point, rng)
         if best.sound[0] and is_settled(best, moves):
             return
         doomed = None if best.sound[0] else suspects(problem, point)

@@ -9,9 +9,11 @@ from jaxtyping import Int
 
 from gmm_jax.core.params import Params
 from gmm_jax.data import blocks
-from gmm_jax.fitting.misfit import white_misfit
-from gmm_jax.fitting.removals import Removals
-from gmm_jax.fitting.splits import CHANCE_GAIN, Splits, find_splits
+from gmm_jax.data.sampling import thinned
+from gmm_jax.fitting.problem import Problem
+from gmm_jax.fitting.search.misfit import white_misfit
+from gmm_jax.fitting.search.removals import Removals
+from gmm_jax.fitting.search.splits import CHANCE_GAIN, Splits, find_splits
 from gmm_jax.fitting.whitening import White, lengths, responsibilities, whitened
 
 ROWS_A_COMPONENT = 128
@@ -48,6 +50,13 @@ class Moves:
         spans = blocks.spans(range(len(params.means)), max(2**20 // z.size, 1))
         found = responsibilities(params, np.concatenate([*map(squares, spans)]))
         self._gamma, self._scores, self._log_density = found
+
+    @classmethod
+    def of(cls, problem: Problem, point: Params, rng: np.random.Generator) -> "Moves":
+        """Judged on some of the problem's sample."""
+        ground, rows = problem.ground, max(2048, len(point.logits) * max(48, 16 * problem.dims))
+        z, weights = thinned(ground.scaling.z, ground.sample.weights, rows, problem.singletons)
+        return cls(point, z, weights, rng)
 
     @cached_property
     def _drawn(self) -> tuple[Int[np.ndarray, "components drawn"], White]:

@@ -13,10 +13,10 @@ import pandas as pd
 import pyarrow as pa
 
 from gmm_jax.data import tables
-from gmm_jax.data.cells import Notation
 from gmm_jax.data.names import distinct, index_columns, quoted
 from gmm_jax.data.output import OTHER_FORMATS, is_parquet, printable
-from gmm_jax.data.sheets import Sheet
+from gmm_jax.data.reading.cells import Notation
+from gmm_jax.data.reading.sheets import Sheet
 
 
 @dataclass
@@ -80,7 +80,7 @@ class Batches:
             ) from error
 
     def _parquet(self, path: Path) -> Iterator[Batch]:
-        from gmm_jax.data.parquet import read_parquet
+        from gmm_jax.data.reading.parquet import read_parquet
 
         return (replace(_arrow(table), index=index) for table, index in read_parquet(path))
 

@@ -10,12 +10,12 @@ from gmm_jax.core.estep import Plan, Rows
 from gmm_jax.core.planning import Shape
 from gmm_jax.data import cluster
 from gmm_jax.data.sources import Block, Source, portion
-from gmm_jax.fitting import programs
-from gmm_jax.fitting.bundle import Bundle, bundled, opened
-from gmm_jax.fitting.compiling import Style
-from gmm_jax.fitting.monitor import Status
-from gmm_jax.fitting.runtime import spread
-from gmm_jax.fitting.schedule import LONGEST_CALL
+from gmm_jax.engine import programs
+from gmm_jax.engine.bundle import Bundle, bundled, opened
+from gmm_jax.engine.compiling import Style
+from gmm_jax.engine.monitor import Status
+from gmm_jax.engine.runtime import spread
+from gmm_jax.engine.schedule import LONGEST_CALL
 
 
 class Leg:

@@ -13,8 +13,8 @@ import numpy as np
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from gmm_jax.fitting.bundle import Bundle
-from gmm_jax.fitting.runtime import pick
+from gmm_jax.engine.bundle import Bundle
+from gmm_jax.engine.runtime import pick
 
 T = TypeVar("T")
 # The operations that need nothing from the runtime. A run with any other is left unmarked.

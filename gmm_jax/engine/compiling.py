@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from gmm_jax.core.device import on_cpu
-from gmm_jax.fitting import compact
-from gmm_jax.fitting.bundle import Bundle, bundled, opened
+from gmm_jax.engine import compact
+from gmm_jax.engine.bundle import Bundle, bundled, opened
 
 T = TypeVar("T")
 CPU_OPTIONS: dict[str, Any] = {

@@ -1,0 +1,1 @@
+"""From files and frames to numbers. `tables` is the way in."""

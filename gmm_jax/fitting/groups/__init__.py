@@ -1,0 +1,1 @@
+"""One mixture for each group of a table's rows."""
