@@ -358,3 +358,36 @@ def test_subtotals_among_the_rows_are_refused_unless_their_column_is_dropped(tmp
     with pytest.raises(ValueError, match='line 51: "Subtotal" looks like a sum'):
         read_table(path)
     assert_array_equal(read_table(path, drop="site").values, X)
+
+
+@pytest.mark.parametrize(
+    ("axis", "scale"), [("400.5,431,452.5,500", 1), ("980,702,655,512,433,310,207,101", 1000)]
+)
+def test_a_header_of_wavelengths_is_a_header(write, axis, scale):
+    x = scale * np.random.default_rng(0).random((50, len(axis.split(","))))
+    rows = [f"s{i},{','.join(map(str, row))}" for i, row in enumerate(x)]
+    table = read_table(write("\n".join([f"sample,{axis}", *rows])))
+    assert_array_equal(table.values, x)
+    assert ",".join(table.columns) == axis
+
+
+@pytest.mark.parametrize("top", ["sample,450,520", f"sample,{HEADER}\nnm,450,520"])
+def test_a_row_that_is_a_header_of_numbers_or_an_outlier_is_refused(write, top):
+    with pytest.raises(ValueError, match=r"450, 520.*header of numbers or a far outlier"):
+        read_table(write(each("a,{},{}.5", top)))
+
+
+def test_an_outlier_under_a_header_is_data(write):
+    assert read_table(write(with_line(2, "450.0,520"))).values[0].tolist() == [450, 520]
+
+
+def test_a_name_that_begins_like_a_comment_can_be_asked_for(write):
+    path = write(each("{},{}", "# of eruptions,waiting"))
+    assert_array_equal(read_table(path, columns="# of eruptions").values, X[:, :1])
+
+
+def test_partition_keys_keep_their_leading_zeros(tmp_path):
+    frame = FRAME.assign(code=["007", "7"] * 136, year=2020)
+    frame.to_parquet(tmp_path / "parts", partition_cols=["code", "year"])
+    kept = read_table(tmp_path / "parts", keep=["code", "year"]).extras
+    assert (set(kept["code"]), set(kept["year"])) == ({"007", "7"}, {2020})

@@ -57,6 +57,8 @@ def choose(
 def several(choice: Choice) -> list[str | int]:
     if choice is None:
         return []
+    if isinstance(choice, slice):
+        raise ValueError("Columns are chosen by names or positions, not by a slice. Use a range.")
     return [choice] if isinstance(choice, str) or not isinstance(choice, Iterable) else list(choice)
 
 
@@ -82,6 +84,6 @@ def _find(names: Sequence[str], choice: Choice) -> list[tuple[str | int, int]]:
 
 
 def _loose(name: str) -> str:
-    # A leading apostrophe is how a CSV keeps a name from being a formula.
-    name = name.removeprefix("'")
+    # A leading apostrophe keeps a name from being a formula, and a leading # may mark a comment.
+    name = name.lstrip("'#")
     return "".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())

@@ -52,6 +52,8 @@ def read_table(
     unparsed. Each takes names or positions. The column named `weights` moves there as numbers.
     Large inputs come back as a memory map.
     """
+    if not isinstance(weights, str | None):
+        raise ValueError(f"weights must be the name of a column, not {type(weights).__name__}.")
     source = _resolve(source)
     keep = keep if weights is None else [*several(keep), weights]
     if isinstance(source, Table):

@@ -105,5 +105,9 @@ def _principal(params: Params) -> tuple[np.ndarray, np.ndarray]:
         within = np.tensordot(weights, params.covariances, 1)
     total = between.T @ between + within
     widths = np.sqrt(total.diagonal())
+    # A constant column, once standardised, would look as wide as any other.
+    telling = (np.abs(total / np.outer(widths, widths)) > 1e-9).sum(0) > 1
+    telling |= (between**2).sum(0) > 1e-18 * widths**2
+    widths = np.where(telling, widths, 1e3 * widths)
     axes = np.linalg.eigh(total / np.outer(widths, widths))[1].T[:-3:-1]
     return centre, axes * np.sign(axes[[0, 1], np.abs(axes).argmax(1)])[:, None] / widths

@@ -1,6 +1,7 @@
 """Finding the table in the first rows of a text file or a worksheet: title, header, units, data."""
 
 import re
+from collections.abc import Iterable
 from itertools import pairwise
 from statistics import mode
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from gmm_jax.data.reading.cells import MISSING, NEARLY, NUMBER, UNITS
 
 Row = list[str]
 is_number = re.compile("|".join(NUMBER.values()), re.IGNORECASE).match
+_is_plain = re.compile(r"[-+]?\d+([.,]\d+)?(e[-+]?\d+)?", re.IGNORECASE).fullmatch
 _is_nearly = re.compile(rf"{NEARLY}|^[-+−]?\d[\d\s'’.,]*$", re.IGNORECASE).match
 _is_unit = re.compile(rf"[(\[].*[)\]]|({UNITS})[23²³]?(/.+)?|[%$€£]|°.?|units?|-", re.I).fullmatch
 
@@ -18,6 +20,7 @@ class Layout(NamedTuple):
     title: int  # The number of rows above the table.
     start: int  # The first row of data.
     units: int | None = None
+    doubt: bool = False  # The first row of data may be a header of numbers.
 
 
 def is_remark(row: Row) -> bool:
@@ -28,54 +31,73 @@ def find_layout(head: list[Row]) -> Layout:
     rows = {i: [cell.strip() for cell in row] for i, row in enumerate(head) if "".join(row).strip()}
     if not rows:
         return Layout([], 0, len(head))
-    body = [row for row in rows.values() if not is_remark(row)] or list(rows.values())
-    body = body[len(body) // 2 :]
-    width = mode(map(len, body))
-    body = [row for row in body if len(row) == width]
+    body = _body(list(rows.values()))
+    width = len(body[0])
     numeric = [j for j in range(width) if _mostly_numbers([row[j] for row in body[:40]])]
     if not numeric:
         top = next(i for i, row in rows.items() if len(row) == width)
         return Layout(rows[top], top, top + 1)
 
-    # A row above the first full row of numbers may be the header if it has words where they are.
-    wordy: list[int] = []
+    layout = Layout([""] * width, 0, 0)
+    if above := _above_the_data(rows, body, numeric):
+        top, units = _header_and_units(rows, above, width, len(numeric))
+        start = (top if units is None else units) + 1
+        data = [row for i, row in rows.items() if i >= start and len(row) == width]
+        header = _header(rows[top], data or body, 0 in numeric)
+        layout = Layout(header, top, start, units) if header else Layout([""] * width, start, start)
+    data = [row for i, row in rows.items() if i >= layout.start and len(row) == width]
+    return layout._replace(doubt=_may_be_a_header(data, numeric, any(layout.header)))
+
+
+def _body(rows: list[Row]) -> list[Row]:
+    """Rows that are surely data: those of the usual width, in the later half."""
+    body = [row for row in rows if not is_remark(row)] or rows
+    body = body[len(body) // 2 :]
+    width = mode(map(len, body))
+    return [row for row in body if len(row) == width]
+
+
+def _above_the_data(rows: dict[int, Row], body: list[Row], numeric: list[int]) -> list[int]:
+    """The rows before the first full row of numbers that have words where it has numbers."""
+    found: list[int] = []
+    width = len(body[0])
     for i, row in rows.items():
         cells = [row[j] for j in numeric if j < len(row) and not _is_blank(row[j])]
         numbers = sum(map(_numberish, cells))
         # Dashes right under a header say "no unit". Anywhere else they are missing cells.
-        below = wordy[-1:] == [i - 1]
+        below = found[-1:] == [i - 1]
         dashes = below and set(row) <= {"-", ""}
-        headed = any(sum(map(bool, rows[above])) >= sum(map(bool, row)) for above in wordy)
+        headed = any(sum(map(bool, rows[above])) >= sum(map(bool, row)) for above in found)
         if dashes or (is_remark(row) and len(row) != width) or (not headed and _is_axis(row, body)):
-            wordy.append(i)
+            found.append(i)
         elif len(row) >= width and (numbers == len(numeric) or (numbers and headed and below)):
             break
         elif 2 * numbers < len(cells) or (not numbers and len(row) < width):
-            wordy.append(i)
+            found.append(i)
         elif numbers == len(cells) and 2 * numbers > len(numeric):
             break
-    if not wordy:
-        return Layout([""] * width, 0, 0)
+    return found
 
-    top = last = wordy.pop()
-    units = None
-    for above in reversed(wordy):
+
+def _header_and_units(
+    rows: dict[int, Row], above_data: list[int], width: int, numeric: int
+) -> tuple[int, int | None]:
+    """The last of those rows is the header, unless it is units or a row above has more names."""
+    top, units = above_data[-1], None
+    for above in reversed(above_data[:-1]):
         lower, upper = ([cell for cell in rows[i] if cell] for i in (top, above))
         if is_remark(rows[above]) and not _are_units(lower):
             break
-        if top == last and _are_units(lower) and len(upper) >= len(lower):
+        if top == above_data[-1] and _are_units(lower) and len(upper) >= len(lower):
             top, units = above, top
         # With a single numeric column, a dirty first cell looks just like a header.
-        elif len(set(upper)) > len(set(lower)) - (len(numeric) == 1 and above == top - 1):
+        elif len(set(upper)) > len(set(lower)) - (numeric == 1 and above == top - 1):
             if len(rows[above]) != width and len(rows[top]) == width:
                 break
             top = above
         else:
             break
-    start = (top if units is None else units) + 1
-    data = [row for i, row in rows.items() if i >= start and len(row) == width]
-    header = _header(rows[top], data or body, 0 in numeric)
-    return Layout(header, top, start, units) if header else Layout([""] * width, start, start)
+    return top, units
 
 
 def _header(row: Row, body: list[Row], numeric_first: bool) -> Row | None:
@@ -122,6 +144,11 @@ def _is_axis(row: Row, body: list[Row]) -> bool:
     below = [cell for other in others for cell in other]
     if not cells or not below:
         return False
+    if len(cells) > 3 and _in_order(cells) and all(len(other) == len(cells) for other in others):
+        # A row of data is this orderly by chance, and this unlike the rest, next to never.
+        unlike = len(cells) > 7 and len(others) > 7 and not any(map(_in_order, others))
+        if unlike or _far_from(cells, others):
+            return True
     if not row[0] and _counts(row[1:]) and _counts([other[0] for other in body]):
         return True
     if not _counts(cells):
@@ -134,3 +161,34 @@ def _is_axis(row: Row, body: list[Row]) -> bool:
     if evenly or row == list(map(str, range(len(row)))):
         return not any(map(_counts, others)) and (len(cells) > 5 or "." in "".join(below))
     return False
+
+
+def _may_be_a_header(data: list[Row], numeric: list[int], headed: bool) -> bool:
+    """Whether the first row would be an outlier in every column, and looks like wavelengths."""
+    if len(data) < 2 or len(numeric) < 2:
+        return False
+    first, *others = ([row[j] for j in numeric] for row in data)
+    whole = _counts(first) and not any(all(map(str.isdecimal, other)) for other in others)
+    return (whole or not headed) and _in_order(first) and _far_from(first, others)
+
+
+def _values(cells: Iterable[str]) -> list[float]:
+    return [float(cell.replace(",", ".")) for cell in cells if _is_plain(cell)]
+
+
+def _in_order(cells: Row) -> bool:
+    steps = [b - a for a, b in pairwise(_values(cells))]
+    return len(steps) == len(cells) - 1 > 0 and (min(steps) > 0 or max(steps) < 0)
+
+
+def _far_from(cells: Row, others: list[Row]) -> bool:
+    """Whether each number lies several times their range away from those under it."""
+    columns = map(_values, zip(*others, strict=True))
+    return all(
+        len(column) > 7 and max(min(column) - value, value - max(column)) > 3 * _range(column) > 0
+        for value, column in zip(_values(cells), columns, strict=True)
+    )
+
+
+def _range(values: list[float]) -> float:
+    return max(values) - min(values)

@@ -1,6 +1,8 @@
 """A Parquet file, or a folder of them, in batches that all have the same types."""
 
+import re
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +22,7 @@ def read_parquet(path: Path) -> Iterator[tuple[pa.Table, list[str]]]:
     # This teaches Arrow the types that pandas stores, such as periods.
     pd.io.parquet.get_engine("pyarrow")
     local = LocalFileSystem()
-    folder = ds.dataset(str(path.resolve()), filesystem=local, partitioning="hive")
-    fragments = list(folder.get_fragments())
+    fragments = list(_folder(path, local).get_fragments())
     types = _shared_types([fragment.physical_schema for fragment in fragments])
     ranges = [_stored_range(f.physical_schema, f.metadata.num_rows) for f in fragments]
     # Numbers that count each file's rows from 0, or that some files lack, tell nothing.
@@ -47,6 +48,17 @@ def read_parquet(path: Path) -> Iterator[tuple[pa.Table, list[str]]]:
                     some = np.asarray(labels[done : (done := done + len(table))])
                     table = table.append_column(index[0], pa.array(some))
                 yield table, index
+
+
+def _folder(path: Path, local: LocalFileSystem) -> ds.Dataset:
+    """Arrow would read the partition keys 007 and 7 as one number, so such keys stay text."""
+    opened = partial(ds.dataset, str(path.resolve()), filesystem=local)
+    folder = opened(partitioning="hive")
+    codes = {key for file in folder.files for key in re.findall(r"([^/=]+)=[-+]?0\d+/", file)}
+    if not codes:
+        return folder
+    keys = [f.with_type(pa.string()) if f.name in codes else f for f in folder.partitioning.schema]
+    return opened(partitioning=ds.partitioning(pa.schema(keys), flavor="hive"))
 
 
 def _shared_types(schemas: list[pa.Schema]) -> dict[str, pa.DataType]:

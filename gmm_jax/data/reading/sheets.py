@@ -128,6 +128,15 @@ class Sheet:
         """Take the header from the first records, note what is skipped, and return the data."""
         layout: Layout = find_layout([row for _, row in head])
         self.header = layout.header
+        if layout.doubt:
+            line, row = next(
+                record for record in head[layout.start :] if "".join(record[1]).strip()
+            )
+            raise ValueError(
+                f"{self.label}, line {line}: {_shown(row)} could be a header of numbers or a far "
+                "outlier. If it is a header, keep just one and begin each name with a letter. If "
+                "it is data, move it lower down."
+            )
         if title := [row for _, row in head[: layout.title] if any(row)]:
             self.notes.append(
                 f"Skipped {len(title)} line(s) above the table, from {_shown(title[0])}."
