@@ -1,4 +1,5 @@
 import dataclasses
+import os
 import subprocess
 import sys
 
@@ -219,3 +220,69 @@ def test_float32_derivatives_pass_through_an_m_step_with_an_empty_component():
     start = gj.Params.from_moments(*(jnp.asarray(a, "float32") for a in arrays))
     slope = jax.grad(lambda x: gj.log_likelihood(gj.m_step(gj.e_step(start, x)), x))(x)
     np.testing.assert_allclose(slope, (x.mean(0) - x) / x.var(0), atol=1e-3)
+
+
+@pytest.mark.parametrize("unit", [1e-15, 1.0, 1e10, 1e18])
+def test_float32_responsibilities_hold_in_any_units_and_at_any_distance(unit):
+    params = gj.Params(
+        jnp.zeros(3), unit * jnp.array([[1.0], [2], [3]]), jnp.full((3, 1), unit / 9)
+    )
+    x = jnp.array([unit, 2 * unit, 3 * unit, 30 * unit])
+    assert gj.responsibilities(params, x).argmax(1).tolist() == [0, 1, 2, 2]
+    assert gj.responsibilities(params, jnp.array([1e36])).sum() == pytest.approx(1)
+
+
+def test_a_wild_row_has_no_likelihood_unless_its_weight_is_zero():
+    params = jax.tree.map(jnp.asarray, random_mixture(np.random.default_rng(0), 3, 2))
+    x = jnp.array([[0, 1], [1, 0], [1e20, 0], [np.nan, np.inf]])
+    assert gj.log_likelihood(params, x[:3]) == -np.inf
+    masked, plain = gj.e_step(params, x, jnp.array([1, 1, 0, 0])), gj.e_step(params, x[:2])
+    for found, expected in zip(masked.sums, plain.sums, strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("layout", ["full", "tied", "diag"])
+def test_statistics_from_other_parameters_add_to_the_pooled_moments(layout):
+    rng = np.random.default_rng(0)
+    parts = [(random_mixture(rng, 7, 2, layout), rng.normal(size=(50, 2))) for _ in range(2)]
+    new = gj.m_step(sum(gj.e_step(*part) for part in parts))
+    shares, x = np.vstack([posterior(*part) for part in parts]), np.vstack([x for _, x in parts])
+    np.testing.assert_allclose(new.means, shares.T @ x / shares.sum(0)[:, None], atol=1e-9)
+    spread = np.einsum("nk,nkd->d", shares, (x[:, None] - new.means) ** 2) / len(x)
+    np.testing.assert_allclose(new.weights @ new.covariances.diagonal(0, 1, 2), spread, rtol=1e-9)
+
+
+def test_sixteen_bit_parameters_are_sampled_by_their_weights():
+    params = gj.Params(jnp.array([0, 0, -5]), jnp.zeros((3, 1)), jnp.ones((3, 1)))
+    narrow = jax.tree.map(lambda a: a.astype("bfloat16"), params)
+    labels = gj.sample(narrow, jax.random.key(0), 100_000)[1]
+    assert (labels == 2).mean() == pytest.approx(0.00336, rel=0.2)
+
+
+def test_arguments_of_the_wrong_kind_or_shape_are_refused():
+    params, x = random_mixture(np.random.default_rng(0), 3, 3), np.ones((3, 3))
+    for call, cause in [
+        (lambda: gj.log_prob(x, params), "params must be Params"),
+        (lambda: gj.m_step(params), "stats must be Stats"),
+        (lambda: gj.log_prob(params, x[:, :1]), "rows of 3 columns"),
+        (lambda: gj.log_prob(gj.Params(np.zeros(1), params.means, params.scales), x), "logits"),
+        (lambda: gj.marginal(jax.tree.map(lambda a: np.stack([a] * 3), params), 0), "vmap"),
+        (lambda: gj.sample(params, 0, 5), "random key"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            call()
+
+
+def test_a_project_may_run_under_jaxs_strict_settings():
+    script = """
+import jax, jax.numpy as jnp, gmm_jax as gj
+fit = gj.fit(gj.dataset("airquality"), 1), gj.fit(gj.dataset("faithful"), 2)
+p = gj.Params.from_moments(jnp.ones(2), jnp.eye(2, 3), jnp.stack([jnp.eye(3)] * 2))
+x = gj.sample(p, jax.random.key(0), 50)[0]
+loss = lambda p, x: gj.log_likelihood(gj.marginal(gj.m_step(gj.e_step(p, x)), [0, 1]), x[:, :2])
+assert jnp.isfinite(jax.vmap(jax.grad(loss), (None, 0))(p, x[None]).means).all()
+print(f"{fit[1].log_likelihood:.3f}")
+"""
+    strict = {"NUMPY_RANK_PROMOTION": "raise", "NUMPY_DTYPE_PROMOTION": "strict", "DEBUG_NANS": "1"}
+    env = os.environ | {f"JAX_{name}": value for name, value in strict.items()}
+    assert subprocess.check_output([sys.executable, "-c", script], env=env).strip() == b"-1130.264"

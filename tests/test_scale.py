@@ -199,3 +199,30 @@ def test_a_checkpoint_tells_edits_to_a_users_solver_or_its_globals_apart():
         return digest(space["Own"]())
 
     assert len({made(1, 1), made(1, 1), made(2, 1), made(1, 2)}) == 3
+
+
+def test_a_few_labels_among_many_rows_name_the_components():
+    x, truth = groups(np.random.default_rng(0), [[0, 0], [8, 0], [0, 8]], 100_000)
+    labels, known = np.full(len(x), -1), [np.argmax(truth == k) for k in range(3)]
+    for order in [2, 0, 1], [1, 2, 0]:
+        labels[known] = order
+        assert gj.fit(x, 3, labels=labels).predict(x[known]).tolist() == order
+
+
+def test_a_column_with_few_cells_among_many_rows_is_fitted_to_them():
+    x, truth = groups(np.random.default_rng(0), [[0, 0], [9, 6]], 100_000)
+    x[:-16, 1] = np.nan
+    fit = gj.fit(x, 2, family="diag")
+    cells = [x[-16:, 1][truth[-16:] == k] for k in range(2)]
+    assert fit.params.means[:, 1] == pytest.approx([c.mean() for c in cells], abs=0.2)
+    assert fit.params.scales[:, 1] == pytest.approx([c.std() for c in cells], abs=0.2)
+    assert not any("distinct" in note for note in fit.notes)
+
+
+@pytest.mark.parametrize("unit", [1e-9, 1])
+def test_a_column_that_is_level_but_for_a_few_cells_has_their_variance(unit):
+    x = np.c_[np.random.default_rng(0).normal(size=200_000), np.zeros(200_000)]
+    x[-5:, 1] = unit * np.arange(1, 6)
+    fit = gj.fit(x, 1)
+    assert fit.status == "converged"
+    assert fit.params.covariances[0, 1, 1] / x[:, 1].var() == pytest.approx(1)

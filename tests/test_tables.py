@@ -1,4 +1,5 @@
 import gzip
+import io
 import subprocess
 import sys
 
@@ -268,6 +269,8 @@ def test_large_integer_files_and_batch_functions_go_to_disk(tmp_path, size):
         (sparse.csr_array(X), "Sparse"),
         (X[None], "shape"),
         ([[1, 2], [3]], "differ in length"),
+        (lambda: iter(X), "rows or pieces of one column"),
+        (pd.read_csv(io.StringIO(TEXT), chunksize=50), "only once"),
         (lambda: (X, X[:, :1]), "columns change at row 273"),
         (pd.DataFrame({"day": pd.date_range("2020", periods=3)}), "no column of numbers.*dates"),
     ],

@@ -6,7 +6,6 @@ from jaxtyping import Array, Float
 from gmm_jax.core import factors
 from gmm_jax.core.estep import Stats
 from gmm_jax.core.kernels import Gaussians
-from gmm_jax.core.mstep import scatter_about
 from gmm_jax.core.params import Params
 
 
@@ -16,7 +15,7 @@ def expected_log_joint(params: Params, stats: Stats) -> Float[Array, ""]:
     At θ = ``stats.params`` its gradient is the log-likelihood's (Fisher's identity).
     """
     g = Gaussians.of(params)
-    distances = factors.white_trace(g.whitening, scatter_about(stats, params.means))
+    distances = factors.white_trace(g.whitening, stats.scatter_about(params.means))
     return (stats.counts * g.constants).sum() - distances.sum() / 2
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from gmm_jax.core import factors
 from gmm_jax.core.estep import Plan, Rows, normalise
 from gmm_jax.core.kernels import Chunk, Gaussians, Scores, down
 from gmm_jax.core.missing import complete
@@ -15,17 +16,25 @@ from gmm_jax.core.missing import complete
 Scorer = Callable[[Chunk], Scores]
 
 
-def _within_range(x: Chunk) -> Chunk:
+def range_limit(g: Gaussians) -> Float[Array, ""]:
+    """A size of cell far beyond the mixture, yet far short of where a square would overflow."""
+    g = lax.stop_gradient(g)
+    sharpness = jnp.abs(factors.diagonal(g.whitening))
+    extent = (jnp.abs(g.centres) + 1 / sharpness).max()
+    safe = float(jnp.finfo(extent.dtype).max) ** 0.5 / jnp.maximum(sharpness.max(), 1)
+    return jnp.maximum(jnp.sqrt(extent) * jnp.sqrt(safe), 1e3 * extent)
+
+
+def _within_range(x: Chunk, g: Gaussians) -> Chunk:
     """Pull rows in along their direction until their squares cannot overflow."""
-    limit = float(jnp.finfo(x.dtype).max) ** 0.25
-    size = jnp.where(jnp.isnan(x), 0, jnp.abs(x)).max(0)
+    size, limit = jnp.where(jnp.isnan(x), 0, jnp.abs(x)).max(0), range_limit(g)
     return x * lax.stop_gradient(limit / jnp.maximum(size, limit))
 
 
 def log_density(score: Scorer, x: Chunk, g: Gaussians, gaps: int) -> Float[Array, " rows"]:
     top, _, total = normalise(score(x))
     log_p = top + jnp.log(total)
-    overflowed = jnp.abs(x).max(0) > float(jnp.finfo(x.dtype).max) ** 0.25
+    overflowed = jnp.abs(x).max(0) > range_limit(g)
     return jnp.where(jnp.isnan(log_p) & overflowed, -jnp.inf, log_p)
 
 
@@ -36,12 +45,12 @@ def certainty(score: Scorer, x: Chunk, g: Gaussians, gaps: int) -> Float[Array, 
 
 
 def probabilities(score: Scorer, x: Chunk, g: Gaussians, gaps: int) -> Array:
-    _, shares, total = normalise(score(_within_range(x)))
+    _, shares, total = normalise(score(_within_range(x, g)))
     return (shares * (1 / total)).T
 
 
 def labels(score: Scorer, x: Chunk, g: Gaussians, gaps: int) -> Array:
-    scores = score(_within_range(x))
+    scores = score(_within_range(x, g))
     # Two plain reductions vectorise, where argmax does not.
     index = jnp.arange(len(scores), dtype=scores.dtype)[:, None]
     best = jnp.where(scores == down(jnp.maximum, scores), index, len(scores) - 1)

@@ -11,18 +11,23 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from gmm_jax.core import factors
-from gmm_jax.core.eager import keeps_float64
+from gmm_jax.core.door import public
 from gmm_jax.core.factors import Factors
 from gmm_jax.core.kernels import Gaussians
 from gmm_jax.core.params import Params
 
 
-@keeps_float64
+@public
 @partial(jax.jit, static_argnames="n")
 def sample(
     params: Params, key: PRNGKeyArray, n: int
 ) -> tuple[Float[Array, "n dims"], Int[Array, " n"]]:
     """Draw ``n`` points, each by first drawing its component. Returns points and components."""
+    if jnp.issubdtype(key.dtype, jnp.signedinteger):
+        raise ValueError("key must be a JAX random key, such as jax.random.key(0)")
+    # Sixteen bits cannot hold the running sum of the weights.
+    dtype = jnp.result_type(*jax.tree.leaves(params), jnp.float32)
+    params = jax.tree.map(lambda a: a.astype(dtype), params)
     which, where = jax.random.split(key)
     labels = jax.random.choice(which, len(params.logits), (n,), p=params.weights)
     noise = jax.random.normal(where, (n, params.means.shape[1]), params.means.dtype)
@@ -57,7 +62,7 @@ def _reordered(params: Params, order: tuple[int, ...]) -> Factors:
     return rows if factors.is_diagonal(rows) else factors.root(factors.square(rows))
 
 
-@keeps_float64
+@public
 def marginal(params: Params, columns: int | Sequence[int]) -> Params:
     """The mixture over the columns at these positions, in that order."""
     return _marginal(params, _positions(params, columns))
@@ -68,7 +73,7 @@ def _marginal(params: Params, kept: tuple[int, ...]) -> Params:
     return Params(params.logits, params.means[:, np.array(kept)], _reordered(params, kept))
 
 
-@keeps_float64
+@public
 def condition(
     params: Params, columns: int | Sequence[int], values: Float[ArrayLike, " given"] | Any
 ) -> Params:

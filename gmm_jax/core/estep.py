@@ -1,6 +1,7 @@
 """The E step: one pass over the rows, in chunks, for the likelihood and the statistics."""
 
 import operator
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from gmm_jax.core import factors, kernels
+from gmm_jax.core.door import public
 from gmm_jax.core.factors import Factors, Vectors
 from gmm_jax.core.kernels import Chunk, Gaussians, Kernel, Scores, Some, down
 from gmm_jax.core.lifted import lifted, spherical
@@ -24,7 +26,7 @@ class Stats:
     """What a pass at ``params`` found. With γ the responsibilities and d = x − μₖ, the sums
     over rows are ``counts`` = Σ γ, ``first`` = Σ γ d and ``second`` = Σ γ ddᵀ.
 
-    Statistics of different rows at the same parameters add with ``+``.
+    Statistics of different rows add with ``+``, about the means of the first.
     """
 
     params: Params
@@ -44,8 +46,25 @@ class Stats:
     def sums(self) -> tuple[Array, Array, Array, Array]:
         return self.log_likelihood, self.counts, self.first, self.second
 
+    def scatter_about(self, means: Vectors) -> Factors:
+        """Σ γ (x − mean)(x − mean)ᵀ, from the sums about the old means."""
+        shift, first, second = means - self.params.means, self.first, self.second
+        rest = first - self.counts[:, None] * shift
+        return second - factors.outer(first, shift, second) - factors.outer(shift, rest, second)
+
+    def recentred(self, params: Params) -> "Stats":
+        """The same responsibilities, summed about the means of ``params``."""
+        first = self.first - self.counts[:, None] * (params.means - self.params.means)
+        return replace(self, params=params, first=first, second=self.scatter_about(params.means))
+
     def __add__(self, other: "Stats") -> "Stats":
+        if other.params is not self.params:
+            other = public(Stats.recentred)(other, self.params)
         return Stats(self.params, *map(operator.add, self.sums, other.sums))
+
+    def __radd__(self, zero: int) -> "Stats":
+        """For `sum`."""
+        return self if zero == 0 else NotImplemented
 
 
 @pytree

@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from gmm_jax.core import density, factors
 from gmm_jax.core.bound import bound, expected_log_joint
-from gmm_jax.core.eager import keeps_float64
+from gmm_jax.core.door import public
 from gmm_jax.core.estep import Plan, Rows, Stats, sweep
 from gmm_jax.core.families import family_named
 from gmm_jax.core.kernels import Gaussians
@@ -21,12 +21,13 @@ from gmm_jax.core.mstep import maximise
 from gmm_jax.core.params import Params
 from gmm_jax.core.penalty import Penalty
 from gmm_jax.core.planning import Shape
+from gmm_jax.core.promotion import usual_promotion
 
 
 def _matched(params: Params, x: Any) -> tuple[Params, Float[Array, "rows dims"]]:
     """Rows as a matrix, and both in one floating dtype."""
     x, dims = jnp.asarray(x), params.means.shape[-1]
-    x = x.reshape(-1, dims) if x.size == dims or (x.ndim == 1 and dims == 1) else x
+    x = x.reshape(-1, dims) if x.ndim < 2 and (x.size == dims or dims == 1) else x
     if x.ndim != 2 or x.shape[1] != dims or not len(x):
         raise ValueError(f"expected one or more rows of {dims} columns, but x has shape {x.shape}")
     dtype = jnp.result_type(x, params.means, jnp.float32)
@@ -43,7 +44,7 @@ def _with_best_kernel(
     fast, exact = (shape.plan(lifted, x.dtype.name, len(x)) for lifted in (True, False))
     moved = replace(g, centres=g.centres - middle)
     return lax.cond(
-        fast.trusts(moved.reach().max()),
+        fast.trusts(moved.reach().max()) & jnp.isfinite(density.range_limit(moved) ** 2),
         lambda: run(moved, replace(rows, shift=middle), fast),
         lambda: run(g, rows, exact),
     )
@@ -54,14 +55,14 @@ def _by_row(answer: Callable[..., Array], params: Params, x: Any) -> Array:
     return found[0] if jnp.asarray(x).ndim < min(params.means.shape[-1], 2) else found
 
 
-@keeps_float64
+@public
 @jax.jit
 def log_prob(params: Params, x: Float[ArrayLike, "rows dims"]) -> Float[Array, " rows"]:
     """log p(x) for each row, or for one row alone."""
     return _by_row(density.log_density, params, x)
 
 
-@keeps_float64
+@public
 @jax.jit
 def responsibilities(
     params: Params, x: Float[ArrayLike, "rows dims"]
@@ -70,7 +71,7 @@ def responsibilities(
     return _by_row(density.probabilities, params, x)
 
 
-@keeps_float64
+@public
 @jax.jit
 def e_step(
     params: Params,
@@ -82,10 +83,16 @@ def e_step(
     weights = None if weights is None else jnp.asarray(weights)
     if weights is not None and weights.shape != (len(x),):
         raise ValueError(f"expected {len(x)} weights, one a row, but the shape is {weights.shape}")
-    return Stats(params, *_with_best_kernel(sweep, params, x, weights))
+    limit = density.range_limit(Gaussians.of(params))
+    if weights is not None:
+        # Weight 0 must silence a row however wild it is, and 0 × inf would not.
+        x = jnp.where((weights[:, None] != 0) | (jnp.abs(x) < limit), x, params.means[0])
+    total, *sums = _with_best_kernel(sweep, params, x, weights)
+    overflowed = lax.cond(jnp.isnan(total), lambda: jnp.abs(x).max() > limit, lambda: False)
+    return Stats(params, jnp.where(overflowed, -jnp.inf, total), *sums)
 
 
-@keeps_float64
+@public
 @partial(jax.jit, static_argnames="family")
 def m_step(stats: Stats, family: str | None = None) -> Params:
     """The textbook update, within ``family``. That defaults to the family of ``stats.params``."""
@@ -106,7 +113,7 @@ def m_step(stats: Stats, family: str | None = None) -> Params:
     return replace(new, family=family or old.family)
 
 
-@keeps_float64
+@public
 @jax.jit
 def lower_bound(params: Params, stats: Stats) -> Float[Array, ""]:
     """EM's bound on ℓ(params), from the responsibilities at ``stats.params``, where it is tight."""
@@ -118,7 +125,7 @@ def lower_bound(params: Params, stats: Stats) -> Float[Array, ""]:
     return bound(params, stats)
 
 
-@keeps_float64
+@public
 @jax.jit
 def log_likelihood(params: Params, x: Float[ArrayLike, "rows dims"]) -> Float[Array, ""]:
     """The sum of `log_prob`. Its gradient in ``params`` costs one pass, like its value."""
@@ -131,6 +138,7 @@ def _log_likelihood(params: Params, x: Array) -> Array:
 
 
 @partial(_log_likelihood.defjvp, symbolic_zeros=True)
+@usual_promotion()
 def _fisher_identity(primals: Any, tangents: Any) -> tuple[Array, Array]:
     # The statistics stay differentiable here, which is what makes higher derivatives right.
     params, x = primals

@@ -17,6 +17,7 @@ from jax.custom_batching import custom_vmap, sequential_vmap
 from jaxtyping import Array, Float
 
 from gmm_jax.core.device import on_cpu
+from gmm_jax.core.promotion import usual_promotion
 
 Matrices = Float[Array, "*stack dims dims"]
 # The largest size that does without LAPACK.
@@ -56,6 +57,7 @@ def _stack_last(function: Callable[[Array], Array]) -> Callable[[Matrices], Matr
     """Run ``function`` with one contiguous axis for the whole stack, any `vmap` included."""
 
     @custom_vmap
+    @usual_promotion()
     def stacked(a: Matrices) -> Matrices:
         flat = jnp.moveaxis(a.reshape(-1, *a.shape[-2:]), 0, -1)
         return jnp.moveaxis(function(flat), -1, 0).reshape(a.shape)
@@ -162,6 +164,7 @@ def eigh(a: Matrices) -> tuple[Float[Array, "*stack dims"], Matrices]:
 
 
 @cholesky.defjvp
+@usual_promotion()
 def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     lower = cholesky(*primals)
     inverse = invert_lower(lower)
@@ -170,12 +173,14 @@ def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array,
 
 
 @invert_lower.defjvp
+@usual_promotion()
 def _invert_lower_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     inverse = invert_lower(*primals)
     return inverse, -product(product(inverse, tangents[0]), inverse)
 
 
 @eigh.defjvp
+@usual_promotion()
 def _eigh_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
     values, vectors = eigh(*primals)
     turned = product(product(vectors.mT, (tangents[0] + tangents[0].mT) / 2), vectors)

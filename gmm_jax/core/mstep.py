@@ -40,19 +40,6 @@ class Fixed:
         )
 
 
-def scatter_about(stats: Stats, means: Float[Array, "components dims"]) -> factors.Factors:
-    """Σ γ (x − mean)(x − mean)ᵀ, from the sums about the old means."""
-    shift, second = means - stats.params.means, stats.second
-    rest = stats.first - stats.counts[:, None] * shift
-    return second - factors.outer(stats.first, shift, second) - factors.outer(shift, rest, second)
-
-
-def recentre(stats: Stats, params: Params) -> Stats:
-    """The same responsibilities, summed about the means of ``params``."""
-    first = stats.first - stats.counts[:, None] * (params.means - stats.params.means)
-    return replace(stats, params=params, first=first, second=scatter_about(stats, params.means))
-
-
 def maximise(
     stats: Stats,
     family: Family,
@@ -75,7 +62,7 @@ def maximise(
     if fixed is not None:
         means = jnp.where(fixed.means[:, None], old.means, means)
 
-    scatter, away = scatter_about(stats, means), means - penalty.mean
+    scatter, away = stats.scatter_about(means), means - penalty.mean
     present = penalty.covariances(scatter)
     scatter += factors.outer(mean_rows * away, away, scatter)
     scatter += each(present, scatter) * factors.from_diagonal(penalty.scatter, scatter)

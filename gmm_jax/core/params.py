@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from gmm_jax.core import factors
+from gmm_jax.core.promotion import usual_promotion
 from gmm_jax.core.pytree import pytree, static
 
 
@@ -33,6 +34,7 @@ class Params:
     family: str | None = static(None)
 
     @classmethod
+    @usual_promotion()
     def from_moments(cls, weights: Any, means: Any, covariances: Any) -> "Params":
         """Build from weights (K,), means (K, D) and covariances.
 
@@ -77,6 +79,7 @@ class Params:
         return abs(self.scales if diagonal else self.scales.diagonal(0, -2, -1))
 
     @property
+    @usual_promotion()
     def covariances(self) -> Float[Any, "components dims dims"]:
         xp, dims = namespace(self.scales), self.means.shape[-1]
         if self.scales.ndim == self.means.ndim:

@@ -34,6 +34,12 @@ def number(name: str, value: Any, least: float = 0, strictly: bool = False) -> f
     return float(value)
 
 
+def instance(name: str, value: Any, *kinds: type) -> None:
+    if not isinstance(value, kinds):
+        wanted = " or ".join(kind.__name__ for kind in kinds)
+        raise ValueError(f"{name} must be a {wanted}, not {type(value).__name__}")
+
+
 def _group_caps() -> Iterator[int]:
     """The memory limits of this process's control group and its parents, as Slurm sets them."""
     with contextlib.suppress(OSError):

@@ -133,7 +133,8 @@ def _resolve(source: Any) -> Any:
             ) from error
         found = from_array(mapped)
         return replace(found, source=path.name) if isinstance(found, Table) else found
-    if isinstance(source, Table) or is_frame(source) or callable(source):
+    chunked = isinstance(source, Iterator) and not hasattr(source, "schema")
+    if isinstance(source, Table) or callable(source) or (is_frame(source) and not chunked):
         return source
     return from_array(source)
 

@@ -80,6 +80,8 @@ class Checkpoint:
     """
 
     def __init__(self, folder: str | os.PathLike[str], data: Dataset, settings: Any) -> None:
+        if not isinstance(folder, str | os.PathLike):
+            raise ValueError(f"checkpoint must be the path of a folder, not {folder!r}")
         self.folder, self._stages = Path(folder).expanduser(), 0
         checksum = 0
         for _, block in blocks.walk(data.values, cluster.own_rows(len(data.values))):
@@ -87,7 +89,8 @@ class Checkpoint:
         cells = cluster.gather(np.array([checksum, *data.values.shape]))
         job = {"data": digest((cells, data.weights, data.labels)), "settings": digest(settings)}
         manifest = self.folder / "job.gmm"
-        if manifest.exists():
+        # A job that was refused before its first run has no claim on the folder.
+        if manifest.exists() and any(self.folder.glob("stage-*.gmm")):
             found = read_archive(manifest, "checkpoint", VERSION)[0]
             for what in job:
                 if found.get(what) != job[what]:

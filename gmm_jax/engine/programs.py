@@ -121,9 +121,8 @@ def steps(
 
         def evaluate(point: Params) -> Stats:
             g = task.model.gaussians(point)
-            return reduce(
-                operator.add, (Stats(point, *_sums(plan, mesh, g, rows)) for rows in parts)
-            )
+            each = (Stats(point, *_sums(plan, mesh, g, rows)) for rows in parts)
+            return reduce(operator.add, each)
 
         stats = evaluate(run.point)
         task = replace(task, model=task.model.knowing(stats))

@@ -14,6 +14,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from gmm_jax.core.device import has_float64, on_cpu
+from gmm_jax.core.promotion import usual_promotion
 
 T = TypeVar("T")
 
@@ -45,6 +46,19 @@ def _one_blas_thread() -> Iterator[None]:
 
 
 @contextmanager
+def _own_settings() -> Iterator[None]:
+    """JAX's settings for this thread. A run carries NaN and −∞ on purpose, so they stop nothing."""
+    with (
+        jax.enable_x64(widest() == np.float64),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.transfer_guard("allow"),
+        usual_promotion(),
+    ):
+        yield
+
+
+@contextmanager
 def precision() -> Iterator[None]:
     """The setting for host work: float64 in this thread and one BLAS thread, for the duration."""
     if getattr(_thread, "inside", False):
@@ -52,7 +66,7 @@ def precision() -> Iterator[None]:
         return
     try:
         _thread.inside = True
-        with jax.enable_x64(widest() == np.float64), _one_blas_thread():
+        with _own_settings(), _one_blas_thread():
             yield
     finally:
         _thread.inside = False
@@ -91,7 +105,7 @@ def spread(work: Callable[[Any], T], jobs: Sequence[Any], threads: int) -> list[
             raise
 
     def helping() -> None:
-        with jax.enable_x64(widest() == np.float64):
+        with _own_settings():
             drain()
 
     helpers = [_pool().submit(helping) for _ in range(min(threads, len(jobs)) - 1)]

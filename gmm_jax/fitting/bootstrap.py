@@ -69,8 +69,7 @@ def bootstrap(
     ``x``, ``weights``, ``labels``, ``fixed``, ``prior`` and ``ridge`` must be those of the fit.
     Whole-number weights count repeated rows. Any others go with their row into each resample.
     """
-    if not isinstance(fit, Fit):
-        raise ValueError(f"bootstrap needs a Fit and then its data, not {type(fit).__name__}")
+    limits.instance("the first argument", fit, Fit)
     if not fit.sound:
         raise ValueError("the fit is not sound, so it has no intervals. See its notes.")
     replicates = limits.count("replicates", replicates, "seeds", least=2)

@@ -96,7 +96,7 @@ def explain_collapse(problem: Problem, params: Params) -> str:
     if rows.min() >= needed + 1 and thinness.max() > 0.5 and distinct <= max(20, len(cells) // 10):
         name = data.table.listed(column)
         return (
-            f"{head} on to a value of column {name}, which has only {distinct} distinct values. "
+            f"{head} on to a value of column {name}, which has {ground.only(distinct)}. "
             f"Leave it out with --drop {name} (drop=), or use fewer components."
         )
     if rows.sum() < problem.k * (needed + 1):

@@ -47,6 +47,9 @@ class Ground:
             tiled=self.tiled,
         )
 
+    def only(self, count: int) -> str:
+        return f"only {plural(count, 'distinct value')}{' in a sample' * (not self.sample.whole)}"
+
     @cached_property
     def coarse_notes(self) -> tuple[str, ...]:
         """A warning for each column with so few values that it acts as a label."""
@@ -60,7 +63,7 @@ class Ground:
             ):
                 name = self.data.table.listed(j)
                 notes.append(
-                    f"Column {name} has only {count} distinct values, so components may follow "
+                    f"Column {name} has {self.only(count)}, so components may follow "
                     f"it. If it is not a measurement, leave it out with --drop {name} (drop=)."
                 )
         return tuple(notes[:5])

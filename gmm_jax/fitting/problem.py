@@ -135,7 +135,10 @@ class Problem:
         def copies(a: Any, count: int) -> Any:
             return None if a is None else np.broadcast_to(a, (count, *a.shape))
 
-        shape, rounds = (self.k, layout, ground.scaling.floor), rounds if known is None else 0
+        # Missing cells stand at the mean, which would make a mostly empty column look narrow.
+        empty = 1 - ground.data.observed[ground.scaling.kept] / ground.data.total
+        floor = ground.scaling.floor + np.maximum(2 * empty - 1, 0) / 4
+        shape, rounds = (self.k, layout, floor), rounds if known is None else 0
         batch, made = max(2**19 // (len(z) * max(self.k, self.dims)), 1), []
         for first in range(0, len(runs), batch):
             some = runs[first : first + batch]

@@ -43,6 +43,11 @@ class Optax:
 
         rate = UNTUNED_RATE if self.learning_rate is None else self.learning_rate
         built = self.optimiser(rate) if callable(self.optimiser) else self.optimiser
+        if not hasattr(built, "init"):
+            raise ValueError(
+                "a function as solver must turn a learning rate into an optimiser, as optax.sgd "
+                "does. Give a schedule to an optimiser: optax.adam(schedule)."
+            )
         return optax.with_extra_args_support(built)
 
     def _begin(self, vector: Vector) -> State:

@@ -5,7 +5,6 @@ import jax.numpy as jnp
 
 from gmm_jax.core.estep import Stats
 from gmm_jax.core.model import Model, Scalar
-from gmm_jax.core.mstep import recentre
 from gmm_jax.core.params import Params
 from gmm_jax.core.pytree import pytree, static
 
@@ -28,6 +27,6 @@ class StepwiseEM:
     def step(self, model: Model, state: State, stats: Stats) -> tuple[State, Params]:
         batches, average = state
         share = (batches + 2) ** -self.decay
-        old = recentre(average, stats.params)
+        old = average.recentred(stats.params)
         average = jax.tree.map(lambda a, b: a + share * (b - a), old, stats)
         return (batches + 1, average), model.m_step(average)

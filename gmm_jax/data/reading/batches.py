@@ -1,7 +1,7 @@
 """Every input that is not a plain array, as a stream of batches of Arrow columns."""
 
 import zlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
 from pathlib import Path
@@ -57,7 +57,7 @@ class Batches:
         parts = self.source() if callable(self.source) else [self.source]
         if tables.is_frame(parts) or isinstance(parts, np.ndarray) or parts is None:
             raise ValueError("The function must yield batches: arrays or frames, one at a time.")
-        return (batch for part in parts for batch in _in_memory(part))
+        return (batch for part in _not_single_rows(parts) for batch in _in_memory(part))
 
     def _file(self, path: Path) -> Iterator[Batch]:
         suffix = path.suffix.lower()
@@ -101,6 +101,20 @@ class Batches:
             yield batch
         if skipped:
             self.notes.append(f"Skipped {skipped} line(s) that start no row, such as blank ones.")
+
+
+def _not_single_rows(parts: Iterable[Any]) -> Iterator[Any]:
+    """A vector is one column, but many short ones of one length are more likely rows."""
+    lengths = set()
+    for count, part in enumerate(parts):
+        plain = isinstance(part, list | tuple) and all(map(np.isscalar, part[:1]))
+        lengths.add(len(part) if plain or getattr(part, "ndim", 2) == 1 else 0)
+        if len(lengths) == 1 and 1 < max(lengths) < 256 and count > max(*lengths, 16):
+            raise ValueError(
+                "The function yields vectors, which could be rows or pieces of one column. "
+                "Yield batches with two axes: rows by columns."
+            )
+        yield part
 
 
 def _in_memory(part: Any) -> Iterator[Batch]:
