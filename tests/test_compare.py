@@ -166,6 +166,7 @@ def test_solvers_come_in_any_form():
         ({"solvers": []}, "solvers is empty"),
         ({"solvers": ["em", "newton"]}, "unknown solver 'newton'"),
         ({"solvers": "riemannian", "family": "diag"}, "full family"),
+        ({"solvers": optax.constant_schedule(0.1)}, "Give a schedule to an optimiser"),
         ({"seeds": 0}, "seeds must be"),
         ({"seeds": 10**5, "k": 250}, "GB of memory"),
         ({"margin": 0}, "margin must be"),
@@ -203,3 +204,15 @@ def test_a_profile_counts_starts_within_a_ratio_and_weighs_studies_equally(study
     profile = gj.performance_profile([costing((10, 20), (np.nan, 5)), costing((40, 10))])
     assert profile.index.tolist() == [1, 2, 4]
     assert profile.to_dict("list") == {"a": [0.25, 0.25, 0.75], "b": [0.75, 1, 1]}
+
+
+def test_held_out_fits_do_not_begin_from_starts_that_saw_the_held_out_rows(study):
+    options = QUICK | {"max_passes": 0, "held_out": 0.25}
+    given = gj.compare(X, **options | {"init": [study.best.params] * 8})
+    assert given.held_out.equals(gj.compare(X, 2, **options | {"init": "kmeans++"}).held_out)
+
+
+def test_the_verdict_gives_every_caveat():
+    options = {"solvers": ["em", optax.sgd(1e-3)], "init": [start([2, 55], [4, 85])] * 8}
+    verdict = str(gj.compare(X, **QUICK | options).verdict)
+    assert verdict.endswith("all 8 starts were the same, and most runs of optax ran out of passes.")

@@ -1,13 +1,14 @@
 """What the plots draw, read back from their axes."""
 
+from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
 from matplotlib.figure import Figure
-from scipy.stats import multivariate_normal, norm
+from reference import log_joint
+from scipy.stats import norm
 
 import gmm_jax as gj
 from gmm_jax import plots
@@ -29,8 +30,7 @@ def ax():
 
 
 def parts(x):
-    triples = zip(WEIGHTS, MEANS, COVARIANCES, strict=True)
-    return np.array([w * multivariate_normal(m, c).pdf(x) for w, m, c in triples])
+    return np.exp(log_joint(MODEL, x)).T
 
 
 @pytest.mark.parametrize("against", ["passes", "seconds"])
@@ -100,15 +100,13 @@ def test_contours_carry_the_density_that_they_follow(ax):
         assert np.median(parts(path.vertices).sum(0)) == pytest.approx(level, rel=0.01)
 
 
-def test_a_degenerate_fit_is_off_the_criterions_scale(ax):
-    rows = [
-        ("full", 1, 900, "converged"),
-        ("full", 2, 574, "converged"),
-        ("full", 3, 403, "degenerate"),
+def test_a_degenerate_fit_is_off_the_criterions_scale(ax, study):
+    best = replace(study.best, family="full")
+    fits = [
+        replace(best, params=gj.Params.from_moments(*np.ones((3, k))), status=status)
+        for k, status in enumerate(["converged", "converged", "degenerate"], 1)
     ]
-    table = pd.DataFrame(rows, columns=["family", "k", "bic", "status"])
-    best = SimpleNamespace(family="full", k=2)
-    plots.criteria(ax, SimpleNamespace(table=table, best=best, criterion="bic"))
+    plots.criteria(ax, gj.Selection(fits[1], tuple(fits), "bic", {"bic": [900, 574, 403]}))
     assert ax.get_ylim()[0] > 500 and ax.lines[-1].get_xydata().tolist() == [[2, 574]]
     assert "degenerate: no candidate" in [text.get_text() for text in ax.get_legend().texts]
 
@@ -150,3 +148,24 @@ def test_paths_are_projected_as_the_points_are(ax):
     steps = [gj.Params.from_moments([1.0], row[None], np.cov(x.T)[None]) for row in x[::60]]
     plots.paths(ax, steps, x)
     np.testing.assert_allclose(ax.lines[0].get_xydata(), ax.collections[0].get_offsets()[::60])
+
+
+def test_weights_shape_the_histogram_and_the_likelihood(ax):
+    frame = pd.DataFrame(X, columns=["a", "b"]).assign(n=np.where(X[:, 1] < 65, 10, 1))
+    bars = plots.mixture(ax, MODEL, frame, "a", weights="n").patches
+    short = sum(bar.get_width() * bar.get_height() for bar in bars if bar.get_x() < 3)
+    assert short == pytest.approx(np.average(X[:, 0] < 3, weights=frame["n"]), abs=0.01)
+    times, heights = plots.em_step(ax, MODEL, X, weights=frame["n"]).lines[3].get_data()
+    assert heights[times == 0] == pytest.approx(frame["n"] @ np.log(parts(X).sum(0)))
+
+
+def test_a_constant_column_takes_no_principal_axis(ax):
+    x = np.c_[np.ones(len(X)), X]
+    points = plots.mixture(ax, gj.fit(x, 2), x).collections[0].get_offsets()
+    np.testing.assert_allclose(points.var(0), np.linalg.eigvalsh(np.corrcoef(X.T))[::-1], 1e-3)
+
+
+def test_an_argument_of_the_wrong_kind_is_named(ax, study):
+    for plot, given in [(plots.finals, MODEL), (plots.mixture, study), (plots.paths, MODEL)]:
+        with pytest.raises(ValueError, match=f"must be a .*, not {type(given).__name__}"):
+            plot(ax, given)

@@ -1,6 +1,6 @@
 """The conditions that every solver of a comparison meets alike."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,10 @@ class Arena:
     seed: int
     margin: float
     watch: Watch
+
+    def afresh(self) -> "Arena":
+        """With k-means++ starts in place of any that were given."""
+        return self if isinstance(self.init, str) else replace(self, init="kmeans++")
 
     def starts(self, runs: range) -> Params:
         if isinstance(self.init, str):

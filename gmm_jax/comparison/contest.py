@@ -72,8 +72,7 @@ class Contest:
         arena = self.arena
         with self._stage(name, "tuning", "tuning"):
             if arena.problem.fixed is None:
-                kind = arena.init if isinstance(arena.init, str) else "kmeans++"
-                points = replace(arena, init=kind).starts(tuning.RUNS)
+                points = arena.afresh().starts(tuning.RUNS)
             else:
                 points = pick(self.points, slice(len(tuning.RUNS)))
                 self.notes.append(f"{name} was tuned on the given starts, as fixed= needs them.")
@@ -103,11 +102,18 @@ class Contest:
 
     def _hold_out(self, share: float, model: dict[str, Any]) -> None:
         self.arena.watch.progress.stage = "holding rows out from a single Gaussian"
+        fixed = self.arena.problem.fixed is not None
         try:
-            split = heldout.Split(self.arena, share, model)
+            # Given starts may have been fitted to the rows that are held out.
+            split = heldout.Split(self.arena if fixed else self.arena.afresh(), share, model)
         except ValueError as error:
             self.notes.append(f"There is no held-out likelihood: after the split, {error}.")
             return
+        if fixed:
+            self.notes.append(
+                "The held-out fits use the given starts, as fixed= needs them. If those were "
+                "fitted to these rows, the held-out figures are too high."
+            )
         self.split = split.rows | {"single_gaussian": split.baseline()}
         for name, solver in self.solvers.items():
             with self._stage(name, "held_out", "holding rows out from"):
@@ -134,6 +140,7 @@ class Contest:
         top = runs.sort_values(["sound", "objective"], ascending=False, kind="stable").iloc[0]
         best = to_fit(problem, self.outcomes[top.solver], int(top.seed), top.solver, ordered)
         notes = [note for note in best.notes if note not in ENDINGS.values()]
+        from_k_means = settings["init"] == "kmeans++" and problem.ground.data.labels is None
         return Study(
             runs=runs,
             traces={name: record.trace for name, record in records.items()},
@@ -143,7 +150,7 @@ class Contest:
             best=best,
             sample=plotted_rows(problem.ground.data),
             settings=settings | {"split": self.split, "interrupted": self.interrupted},
-            notes=(*self.notes, *notes, *tables.cautions(runs)),
+            notes=(*self.notes, *notes, *tables.cautions(runs, from_k_means)),
         )
 
 

@@ -1,7 +1,7 @@
 """The solvers of a comparison, each under a name of its own."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 from gmm_jax import solvers
@@ -14,6 +14,7 @@ def named(given: Any) -> dict[str, Any]:
         pairs = [(printable(name), solver) for name, solver in given.items()]
     else:
         # An optax optimiser is itself a tuple.
+        given = sorted(given, key=solvers.name_of) if isinstance(given, Set) else given
         several = isinstance(given, list | tuple) and not hasattr(given, "update")
         pairs = [(printable(solvers.name_of(s)), s) for s in (given if several else [given])]
     if not pairs:

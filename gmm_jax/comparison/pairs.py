@@ -19,6 +19,7 @@ COLUMNS = [
     "higher", "level", "lower", "p_height", "share", "share_low", "share_high",
     "gain", "gain_low", "gain_high",
     "faster", "as_fast", "slower", "p_passes", "speedup", "speedup_low", "speedup_high",
+    "a_failed", "b_failed", "both_failed",
 ]  # fmt: skip
 
 
@@ -32,8 +33,10 @@ def pair_table(records: dict[str, Record], margin: float) -> pd.DataFrame:
     import pandas as pd
 
     tests = count_tests(len(records))
+    failed = {name: ~np.isfinite(record.height) for name, record in records.items()}
     rows = [
         _judge(a, b, duel(records[a], records[b], margin), tests)
+        + np.bincount(failed[a] + 2 * failed[b], minlength=4)[1:].tolist()
         for a, b in combinations(records, 2)
     ]
     return pd.DataFrame(rows, columns=COLUMNS)
@@ -66,7 +69,7 @@ def _judge(a: str, b: str, result: Duel, tests: int) -> list[Any]:
         fair = (
             abs(faster - slower) > behind - ahead and binom.cdf(ahead, ahead + behind, 0.5) > ALPHA
         )
-        ratio = np.median(result.speedup[level] ** side)
+        ratio = np.exp(side * np.median(np.log(result.speedup[level])))
         outcome = [a if side > 0 else b, "passes", ratio] if fair else [None, "split", ratio]
     gain = _median(result.gain[result.higher != 0], confidence)
     speedup = np.exp(_median(np.log(result.speedup), confidence))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gmm_jax.comparison.study import Study
+from gmm_jax.data import limits
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -23,7 +24,9 @@ def performance_profile(
     if cost not in ("passes", "seconds"):
         raise ValueError(f"cost must be passes or seconds, not {cost!r}")
     studies = studies.values() if isinstance(studies, Mapping) else studies
-    studies = [studies] if isinstance(studies, Study) else list(studies)
+    studies = list(studies) if isinstance(studies, Iterable) else [studies]
+    for study in studies:
+        limits.instance("each study", study, Study)
     if not studies or any(set(study.solvers) != set(studies[0].solvers) for study in studies):
         raise ValueError("a profile needs one or more studies, all of the same solvers")
     names, ratios = studies[0].solvers, []

@@ -83,13 +83,16 @@ class Study:
         if missing:
             cut = f"the comparison was interrupted before {listed(missing)} finished"
             return replace(verdict.qualified(cut), winner=None)
-        if self.pairs["winner"].notna().any() and (few := tables.few_starts(self.runs)):
-            return verdict.qualified(few)
+        caveats = self._caveats() if sound and len(names) > 1 else []
+        return verdict.qualified(", and ".join(caveats)) if caveats else verdict
+
+    def _caveats(self) -> list[str]:
+        caveats = [few] if (few := tables.few_starts(self.runs)) else []
         spent = (self.runs["status"] == "budget").groupby(self.runs["solver"], sort=False).mean()
         apart = self.pairs["level"] < self.pairs["higher"] + self.pairs["lower"]
         if apart.any() and (cut_off := spent.index[spent > 0.5].tolist()):
-            return verdict.qualified(f"most runs of {listed(cut_off)} ran out of passes")
-        return verdict
+            caveats.append(f"most runs of {listed(cut_off)} ran out of passes")
+        return caveats
 
     @cached_property
     def summary(self) -> pd.DataFrame:

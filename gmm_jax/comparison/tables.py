@@ -102,11 +102,14 @@ def few_starts(runs: pd.DataFrame) -> str | None:
     return f"only {distinct} of the {seeds} starts were distinct"
 
 
-def cautions(runs: pd.DataFrame) -> list[str]:
+def cautions(runs: pd.DataFrame, from_k_means: bool) -> list[str]:
     """What a reader should know before trusting the verdict."""
     seeds, notes = runs["seed"].nunique(), []
     if few := few_starts(runs):
-        notes.append(f"{few.capitalize()}. For more variety, use --init random-rows (init=).")
+        advice = " For more variety, use --init random-rows (init=)." * from_k_means
+        notes.append(f"{few.capitalize()}.{advice}")
+    if sum(name.partition("-")[0] == "optax" for name in runs["solver"].unique()) > 1:
+        notes.append("Finished optimisers have no names. To name them, pass {name: optimiser}.")
     endings = {
         "budget": "Out of passes before converging: {}. --max-passes (max_passes=) allows more.",
         "degenerate": "A component collapsed, so the run cannot win: {}.",

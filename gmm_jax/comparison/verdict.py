@@ -80,7 +80,12 @@ def _how(pair: Any) -> str:
         rest = f"; otherwise {higher} higher and {lower} lower" * (higher + lower > 0)
         detail = f"sooner in {faster} of {sum(ties)} ties{rest}"
         return f"matched {other} in {_times(pair.by)} fewer passes ({detail})"
-    size = f"where {other} failed" if math.isnan(pair.by) else f"typically by {pair.by:.2g} a row"
+    failed = pair.b_failed if order == 1 else pair.a_failed
+    size = f"typically by {pair.by:.2g} a row"
+    if failed == higher:
+        size = f"where {other} failed"
+    elif failed:
+        size = f"{failed} where {other} failed, and {higher - failed} {size}"
     return (
         f"ended higher than {other} from {higher} of {sum(counts)} starts "
         f"({size}; lower from {lower or 'none'})"
@@ -110,7 +115,12 @@ def _no_difference(names: Sequence[str], pairs: pd.DataFrame) -> str:
             f"Too few starts to tell {listed(names)} apart: a verdict needs at least {needed}, "
             f"and there {'was' if starts == 1 else 'were'} {starts}."
         )
-    if pairs["level"].mean() < starts / 2:
+    if (telling := starts - pairs["both_failed"].min()) < needed:
+        return (
+            f"Too few sound fits to tell {listed(names)} apart: a verdict needs at least {needed} "
+            f"starts that give one, and {telling} of {starts} did."
+        )
+    if (pairs["level"] - pairs["both_failed"]).mean() < telling / 2:
         reason = (
             f"they mostly end in different places, but over {starts} starts none ended higher "
             "more often than chance allows"
@@ -118,5 +128,6 @@ def _no_difference(names: Sequence[str], pairs: pd.DataFrame) -> str:
     elif pairs[["higher", "lower", "faster", "slower"]].to_numpy().any():
         reason = f"over {starts} starts, none was ahead of another more often than chance allows"
     else:
-        reason = f"they tied from all {starts} starts"
+        reason = f"they tied from all {telling} starts"
+        reason += " that gave a sound fit" if telling < starts else ""
     return f"The runs show no real difference between {listed(names)}: {reason}."

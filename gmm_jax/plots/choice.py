@@ -5,14 +5,17 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from gmm_jax.data import limits
 from gmm_jax.plots import style
+from gmm_jax.selection import Selection
 
 
-def criteria(ax: Axes, selection: Any, criterion: str | None = None) -> Axes:
+def criteria(ax: Axes, selection: Selection, criterion: str | None = None) -> Axes:
     """A line for each family of a `Selection`, with a ring on the model chosen.
 
     A degenerate fit's score means nothing, so it breaks the line and is marked along the top.
     """
+    limits.instance("selection", selection, Selection)
     table, best, entries = selection.table, selection.best, {}
     criterion = criterion or selection.criterion
     style.one_of("criterion", criterion, *(c for c in ("bic", "aic", "icl", "cv") if c in table))

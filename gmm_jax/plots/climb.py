@@ -10,9 +10,10 @@ from matplotlib.ticker import MaxNLocator
 from gmm_jax.comparison.study import Study
 from gmm_jax.core import functions
 from gmm_jax.core.params import Params
+from gmm_jax.data import limits
 from gmm_jax.fitting.result import Fit, Trace
 from gmm_jax.plots import style
-from gmm_jax.plots.view import rows_of
+from gmm_jax.plots.view import params_of, rows_of
 
 
 def objective(ax: Axes, study: Study, against: str = "passes", gap: bool = False) -> Axes:
@@ -21,6 +22,7 @@ def objective(ax: Axes, study: Study, against: str = "passes", gap: bool = False
     ``against`` is "passes" or "seconds". With ``gap``, how far that is below the best that any
     solver reached from the same start, on a logarithmic scale.
     """
+    limits.instance("study", study, Study)
     style.one_of("against", against, "passes", "seconds")
     margin, entries = study.settings["margin"], {}
     top = np.max([record.height for record in study.records.values()], 0)
@@ -54,6 +56,7 @@ def bound(ax: Axes, run: Fit | Study | Trace, steps: int | None = None) -> Axes:
 
     From a study it takes EM's best run. By default it shows the steps that make most of the climb.
     """
+    limits.instance("run", run, Fit, Study, Trace)
     trace = em_trace(run) if isinstance(run, Study) else run.trace if isinstance(run, Fit) else run
     if trace is None or not np.isfinite(trace.bound).any():
         raise ValueError("only EM records a bound: give a run of solver em, of at least one step")
@@ -80,21 +83,22 @@ def em_trace(study: Study) -> Trace | None:
     return None
 
 
-def em_step(ax: Axes, model: Fit | Params, x: Any, steps: int = 1) -> Axes:
+def em_step(ax: Axes, model: Fit | Params, x: Any, steps: int = 1, weights: Any = None) -> Axes:
     """The likelihood and EM's bound along the path of ``steps`` EM steps from ``model``.
 
     Each bound touches the likelihood where its E step was taken, and peaks where the M step goes.
     """
-    rows, path = rows_of(model, x).values, [model.params if isinstance(model, Fit) else model]
+    path, (table, weights) = [params_of(model)], rows_of(model, x, weights)
+    rows = table.values
     if np.isnan(rows).any() or steps < 1:
         raise ValueError("em_step needs rows with no missing cells, and at least one step")
     stats = []
     for _ in range(steps):
-        stats.append(functions.e_step(path[-1], rows))
+        stats.append(functions.e_step(path[-1], rows, weights))
         path.append(jax.device_get(functions.m_step(stats[-1])))
     times, entries = np.arange(-10, 25 * steps + 16) / 25, {}
     points = [_along(path, t) for t in times]
-    heights = np.array([float(functions.log_likelihood(point, rows)) for point in points])
+    heights = np.array([functions.e_step(p, rows, weights).log_likelihood for p in points])
     (entries["log-likelihood"],) = ax.plot(times, heights, color=style.BLUE, linewidth=2.2)
     for i, here in enumerate(stats):
         near = np.arange(25 * i, 25 * i + 51)

@@ -10,10 +10,11 @@ from matplotlib.colors import to_rgba_array
 
 from gmm_jax.core import density
 from gmm_jax.core.params import Params
+from gmm_jax.data import limits
 from gmm_jax.fitting.result import Fit
 from gmm_jax.fitting.scoring import score
 from gmm_jax.plots import style
-from gmm_jax.plots.view import View, view
+from gmm_jax.plots.view import View, params_of, view
 
 TWO_COLOURS = ["#d7301f", "#1f5fd7"]
 
@@ -23,30 +24,36 @@ def _colours(seen: View) -> list[str]:
     return TWO_COLOURS if count == 2 else [style.colour(i) for i in range(count)]
 
 
-def mixture(ax: Axes, model: Fit | Params, x: Any = None, columns: Any = None) -> Axes:
+def mixture(
+    ax: Axes, model: Fit | Params, x: Any = None, columns: Any = None, weights: Any = None
+) -> Axes:
     """In one dimension, the density and its components over a histogram. Otherwise, ellipses at
     one and two standard deviations over the points."""
-    seen = view(model, x, columns)
+    seen = view(model, x, columns, weights)
     if len(seen.labels) == 1:
         return _curves(ax, seen)
     _scatter(ax, seen.points, style.GREY)
     return _ellipses(ax, seen)
 
 
-def responsibilities(ax: Axes, model: Fit | Params, x: Any, columns: Any = None) -> Axes:
+def responsibilities(
+    ax: Axes, model: Fit | Params, x: Any, columns: Any = None, weights: Any = None
+) -> Axes:
     """Points in a blend of their components' colours: red to blue if there are two.
 
     Responsibilities come from all the columns, whichever are shown.
     """
-    seen = view(model, x, columns)
+    seen = view(model, x, columns, weights)
     shares = score(density.probabilities, seen.params, seen.table)
     return _shaded(ax, seen, shares)
 
 
-def assignments(ax: Axes, model: Fit | Params, x: Any, columns: Any = None) -> Axes:
+def assignments(
+    ax: Axes, model: Fit | Params, x: Any, columns: Any = None, weights: Any = None
+) -> Axes:
     """Points in the colour of their likeliest component alone. With equal weights and equal round
     covariances, that is the assignment of k-means."""
-    seen = view(model, x, columns)
+    seen = view(model, x, columns, weights)
     likeliest = score(density.probabilities, seen.params, seen.table).argmax(1)
     return _shaded(ax, seen, np.eye(len(seen.weights))[likeliest])
 
@@ -54,7 +61,8 @@ def assignments(ax: Axes, model: Fit | Params, x: Any, columns: Any = None) -> A
 def paths(ax: Axes, models: Sequence[Fit | Params], x: Any = None, columns: Any = None) -> Axes:
     """The last of ``models`` over the points, and the path that each mean took from the first.
     In one dimension, the means against the step."""
-    steps = [np.asarray((m.params if isinstance(m, Fit) else m).means) for m in models]
+    limits.instance("models", models, Sequence)
+    steps = [params_of(model).means for model in models]
     if len({means.shape for means in steps}) != 1:
         raise ValueError("paths needs one or more models, all with the same components and columns")
     seen = view(models[-1], x, columns)
@@ -82,10 +90,12 @@ def _shaded(ax: Axes, seen: View, shares: np.ndarray) -> Axes:
     return ax
 
 
-def contours(ax: Axes, model: Fit | Params, x: Any = None, columns: Any = None) -> Axes:
+def contours(
+    ax: Axes, model: Fit | Params, x: Any = None, columns: Any = None, weights: Any = None
+) -> Axes:
     """Contours of the density, labelled with its value. They enclose about 99, 90, 65 and 30% of
     the mass. In one dimension this is `mixture`."""
-    seen = view(model, x, columns)
+    seen = view(model, x, columns, weights)
     if len(seen.labels) == 1:
         return _curves(ax, seen)
     _scatter(ax, seen.points, "#bbbbbb")

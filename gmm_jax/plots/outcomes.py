@@ -8,8 +8,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from gmm_jax.comparison.profiles import performance_profile
 from gmm_jax.comparison.study import Study
 from gmm_jax.comparison.tables import STATUSES
+from gmm_jax.data import limits
 from gmm_jax.plots import style
 
 if TYPE_CHECKING:
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 
 def finals(ax: Axes, study: Study) -> Axes:
     """Each sound run's final log-likelihood, hollow if it had not converged, and the median."""
+    limits.instance("study", study, Study)
     names = []
     entries: dict[str, Any] = {}
     for i, name in enumerate(study.solvers):
@@ -65,11 +68,13 @@ def _stacked(ax: Axes, names: list[str], parts: dict[str, tuple[Any, str]]) -> A
 
 def paired(ax: Axes, study: Study) -> Axes:
     """For each pair, start by start: whether the first ended higher, or level and sooner."""
+    limits.instance("study", study, Study)
     pairs = study.pairs
     parts = {
         "higher": (pairs["higher"], style.BLUE),
         "level, fewer passes": (pairs["faster"], "#a6d3ee"),
-        "tied": (pairs["level"] - pairs["faster"] - pairs["slower"], style.PALE),
+        "tied": (pairs["as_fast"], style.PALE),
+        "both failed": (pairs["both_failed"], style.INK),
         "level, more passes": (pairs["slower"], "#f5c4a0"),
         "lower": (pairs["lower"], style.RED),
     }
@@ -78,13 +83,15 @@ def paired(ax: Axes, study: Study) -> Axes:
 
 def endings(ax: Axes, study: Study) -> Axes:
     """How each solver's runs ended."""
+    limits.instance("study", study, Study)
     colours = style.GREEN, style.ORANGE, style.PINK, style.INK, style.PALE
     parts = {s: (study.summary[s], colour) for s, colour in zip(STATUSES, colours, strict=True)}
     return _stacked(ax, study.solvers, parts)
 
 
-def profile(ax: Axes, table: pd.DataFrame) -> Axes:
+def profile(ax: Axes, table: pd.DataFrame | Study) -> Axes:
     """A `performance_profile`. Higher is better: the left edge shows speed, the right success."""
+    table = table if hasattr(table, "columns") else performance_profile(table)
     ratios, entries = np.append(table.index, max(table.index[-1] * 1.3, 2)), {}
     for i, (name, shares) in enumerate(table.items()):
         y = np.append(shares, shares.iloc[-1])

@@ -28,9 +28,15 @@ def line(index: int) -> dict[str, Any]:
     return {"color": colour(index), "linestyle": DASHES[index % len(DASHES)], "linewidth": 1.8}
 
 
+def label(name: str, most: int) -> str:
+    """A long name loses its middle, so that it leaves room for the plot."""
+    text = printable(name)
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
+
+
 def dress(ax: Axes, x: str = "", y: str = "", grid: str | None = "both") -> Axes:
-    ax.set_xlabel(printable(x), parse_math=False)
-    ax.set_ylabel(printable(y), parse_math=False)
+    ax.set_xlabel(label(x, 56), parse_math=False)
+    ax.set_ylabel(label(y, 56), parse_math=False)
     ax.spines[["top", "right"]].set_visible(False)
     ax.set_axisbelow(True)
     if grid:
@@ -54,7 +60,7 @@ def legend(ax: Axes, entries: dict[str, Any], above: bool = False, **options: An
         options |= {"ncols": max(int(ax.bbox.width / ax.figure.dpi / 1.15), 1)}
         options |= {"columnspacing": 1, "handlelength": 1, "handletextpad": 0.4}
     if entries:
-        labels = [printable(name) for name in entries]
+        labels = [label(name, 32) for name in entries]
         box = ax.legend(list(entries.values()), labels, frameon=False, fontsize="small", **options)
         for text in box.get_texts():
             text.set_parse_math(False)
@@ -62,7 +68,7 @@ def legend(ax: Axes, entries: dict[str, Any], above: bool = False, **options: An
 
 def name_rows(ax: Axes, names: Sequence[str]) -> None:
     """Label rows 0, 1, … from the top."""
-    ax.set_yticks(range(len(names)), [printable(name) for name in names], parse_math=False)
+    ax.set_yticks(range(len(names)), [label(name, 44) for name in names], parse_math=False)
     ax.set_ylim(max(len(names), 1) - 0.5, -0.5)
     ax.tick_params(axis="y", length=0)
     ax.spines["left"].set_visible(False)

@@ -8,7 +8,8 @@ from jaxtyping import Float
 
 from gmm_jax.core import density
 from gmm_jax.core.params import Params
-from gmm_jax.data import blocks, sampling
+from gmm_jax.data import blocks, limits, sampling
+from gmm_jax.data.checks import checked_weights, one_a_row
 from gmm_jax.data.names import choose
 from gmm_jax.data.tables import Table, read_table
 from gmm_jax.fitting.result import Fit
@@ -53,32 +54,45 @@ class View(NamedTuple):
         return np.stack([low - 0.03 * (high - low), high + 0.03 * (high - low)])
 
 
-def rows_of(model: Fit | Params, x: Any) -> Table:
-    if isinstance(model, Fit):
-        return model.table(x)
-    table, dims = read_table(x), model.means.shape[1]
-    if table.values.shape[1] != dims:
-        raise ValueError(f"the model has {dims} columns, but the data has {table.values.shape[1]}")
-    return table
-
-
-def view(model: Fit | Params, x: Any = None, columns: Any = None) -> View:
-    """Along ``columns``, given by name or position. Without them, more than two dimensions are
-    projected on to the mixture's first two principal components, after standardising."""
+def params_of(model: Fit | Params) -> Params:
+    limits.instance("model", model, Fit, Params)
     params = model.params if isinstance(model, Fit) else model
-    params = jax.tree.map(lambda a: np.asarray(a, float), params)
-    dims = params.means.shape[1]
-    table = Table(np.empty((0, dims)), ()) if x is None else rows_of(model, x)
+    return jax.tree.map(lambda a: np.asarray(a, float), params)
+
+
+def rows_of(model: Fit | Params, x: Any, weights: Any = None) -> tuple[Table, np.ndarray | None]:
+    """The model's columns of ``x``, and the rows' weights: as given, or from a named column."""
+    if isinstance(weights, str):
+        x = read_table(x, weights=weights)
+        weights = x.extras[weights]
+    table = model.table(x) if isinstance(model, Fit) else read_table(x)
+    if table.values.shape[1] != (dims := params_of(model).means.shape[1]):
+        raise ValueError(f"the model has {dims} columns, but the data has {table.values.shape[1]}")
+    if weights is not None:
+        weights = checked_weights(one_a_row("weights", weights, table, x))
+    return table, weights
+
+
+def view(model: Fit | Params, x: Any = None, columns: Any = None, weights: Any = None) -> View:
+    """Along ``columns``, given by name or position. Without them, more than two dimensions are
+    projected on to the mixture's first two principal components, after standardising.
+
+    With ``weights``, rows are drawn in proportion to them.
+    """
+    params = params_of(model)
+    dims, table = params.means.shape[1], Table(np.empty((0, params.means.shape[1])), ())
+    if x is not None:
+        table, weights = rows_of(model, x, weights)
     named = model if isinstance(model, Fit) else table
     names = list(named.columns) if named.named else [f"column {j}" for j in range(dims)]
-    if len(table.values) > MOST_POINTS:
-        index = sampling.spaced(len(table.values), MOST_POINTS)
+    if (rows := len(table.values)) > MOST_POINTS or (rows and weights is not None):
+        index = sampling.spaced(rows if weights is None else weights, min(10 * rows, MOST_POINTS))
         table = Table(blocks.take(table.values, index), table.columns)
 
     if columns is None and dims > 2:
         (centre, axes), labels = _principal(params), [f"principal component {i}" for i in (1, 2)]
-        rows = score(density.expected_cells, params, table) if x is not None else table.values
-        means, points = (params.means - centre) @ axes.T, (rows - centre) @ axes.T
+        filled = score(density.expected_cells, params, table) if rows else table.values
+        means, points = (params.means - centre) @ axes.T, (filled - centre) @ axes.T
     else:
         shown = list(range(dims)) if columns is None else _positions(columns, names)
         axes, labels = 1.0 * (np.array(shown)[:, None] == range(dims)), [names[j] for j in shown]

@@ -3,18 +3,17 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from gmm_jax.comparison.study import Study
+from gmm_jax.data import limits
 from gmm_jax.data.output import atomic, check_target, write_table
-
-if TYPE_CHECKING:
-    from gmm_jax.comparison.study import Study
 
 FILES = ("report.html", "runs.csv", "study.gmm")
 
 
 def write_report(
-    study: "Study", folder: str | os.PathLike[str], *, inputs: Iterable[Any] = ()
+    study: Study, folder: str | os.PathLike[str], *, inputs: Iterable[Any] = ()
 ) -> Path:
     """Write `FILES` in ``folder``, each whole or not at all, and return the page's path.
 
@@ -22,6 +21,7 @@ def write_report(
     """
     from gmm_jax.report.page import render
 
+    limits.instance("study", study, Study)
     page, runs, saved = (Path(folder).expanduser() / name for name in FILES)
     inputs = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
     for path in (page, runs, saved):

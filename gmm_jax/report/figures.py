@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 import matplotlib.style
+import numpy as np
 from matplotlib.figure import Figure
 
 from gmm_jax import plots
-from gmm_jax.comparison.profiles import performance_profile
 from gmm_jax.comparison.study import Study
 from gmm_jax.plots.climb import em_trace
 
@@ -51,14 +51,16 @@ def _images(study: Study) -> dict[str, str]:
     if len(study.pairs) and study.runs["sound"].any():
         images["paired"] = _image((WHOLE, 1 + 0.36 * len(study.pairs)), plots.paired, study)
         images["gap"] = _image(half, plots.objective, study, gap=True)
-        images["profile"] = _image(half, plots.profile, performance_profile(study))
+        images["profile"] = _image(half, plots.profile, study)
     if em_trace(study) is not None:
         images["bound"] = _image((WHOLE, 2.8), plots.bound, study)
 
     shown, dims = (study.best, study.sample), len(study.best.columns)
     if dims == 1:
         return images | {"model": _image((WHOLE, 3.4), plots.responsibilities, *shown)}
-    first = (0, 1) if dims > MOST_PROJECTED else None
+    level = np.fmin.reduce(study.sample) == np.fmax.reduce(study.sample)
+    varying = np.argsort(level, kind="stable")[:2].tolist()
+    first = varying if dims > MOST_PROJECTED else None
     images["model"] = _image((HALF, 3.9), plots.responsibilities, *shown, first)
-    images["contours"] = _image((HALF, 3.9), plots.contours, *shown, (0, 1))
+    images["contours"] = _image((HALF, 3.9), plots.contours, *shown, varying)
     return images
