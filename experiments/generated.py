@@ -20,7 +20,7 @@ def three_groups(seed: int) -> Rows:
     return np.concatenate([rng.multivariate_normal(*group) for group in groups])
 
 
-def clusters(
+def separated(
     rows: int, k: int, dims: int, separation: float, eccentricity: float, seed: int
 ) -> Rows:
     """Equal clusters with a mean variance of 1, each turned at random.

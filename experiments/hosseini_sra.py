@@ -9,7 +9,7 @@ from jax.flatten_util import ravel_pytree
 
 import gmm_jax as gj
 from experiments.command import Options, canvas, main
-from experiments.generated import TINY, clusters
+from experiments.generated import TINY, separated
 from experiments.who_wins import against_em
 
 
@@ -37,7 +37,7 @@ def hosseini_sra(options: Options) -> None:
         (TINY, [(2.5,), (10,)]) if options.quick else ((4000, 5, 10), [(1, 2.5, 5), (1, 10)])
     )
     problems = {
-        f"separation {s}, eccentricity {e}": (clusters(*shape, s, e, options.seed), shape[1])
+        f"separation {s}, eccentricity {e}": (separated(*shape, s, e, options.seed), shape[1])
         for s, e in product(*grid)
     } | options.files({"ccpp": 10, "magic04": 5})
     rows, passes = {}, {}

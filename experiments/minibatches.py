@@ -5,7 +5,7 @@ import pandas as pd
 
 import gmm_jax as gj
 from experiments.command import Options, canvas, main
-from experiments.generated import TINY, clusters
+from experiments.generated import TINY, separated
 
 SOLVERS = ["em", "minibatch", "stepwise", "qn2"]
 PASSES = [1, 3, 10, 30, 60]
@@ -14,7 +14,7 @@ PASSES = [1, 3, 10, 30, 60]
 def minibatches(options: Options) -> None:
     rows, k, dims = TINY if options.quick else (20_000, 8, 4)
     problems = options.files({"ccpp": 10, "magic04": 5})
-    problems = problems or {"generated": (clusters(rows, k, dims, 2.5, 2, options.seed), k)}
+    problems = problems or {"generated": (separated(rows, k, dims, 2.5, 2, options.seed), k)}
     figure, axes = canvas(5.5 * len(problems), 3.8, 1, len(problems), squeeze=False)
     gaps = {}
     for ax, (name, (x, k)) in zip(axes.flat, problems.items(), strict=True):

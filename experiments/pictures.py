@@ -9,7 +9,7 @@ from scipy.cluster.vq import kmeans2
 
 import gmm_jax as gj
 from experiments.command import Options, canvas, main
-from experiments.generated import Rows, clusters, three_groups
+from experiments.generated import Rows, separated, three_groups
 
 
 def em_path(means: Rows, x: Rows, steps: int) -> list[gj.Params]:
@@ -75,7 +75,7 @@ def one_or_two(options: Options, x: Rows, mixture: gj.Params) -> None:
 
 
 def soft_and_hard(options: Options) -> None:
-    x = clusters(300 if options.quick else 900, 3, 2, 2.5, 4, options.seed)
+    x = separated(300 if options.quick else 900, 3, 2, 2.5, 4, options.seed)
     centres, labels = kmeans2(x, 3, iter=100, minit="++", rng=options.seed)
     spread = np.mean((x - centres[labels]) ** 2)
     k_means = gj.Params.from_moments(np.ones(3), centres, np.full(3, spread))

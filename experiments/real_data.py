@@ -7,9 +7,7 @@ from scipy.stats import gmean
 import gmm_jax as gj
 from experiments.command import Options, canvas, main
 
-SOLVERS = [
-    "em", "adam", "lbfgs", "qn2", "squarem", "anderson", "overrelaxed", "ecg", "riemannian",
-]  # fmt: skip
+SOLVERS = [name for name, one in gj.solvers.SOLVERS.items() if not getattr(one, "batch_size", 0)]
 COMPONENTS = {
     "ccpp": 10, "magic04": 5, "winequality-red": 3,
     "s1": 15, "s3": 15, "a1": 20, "a3": 50, "unbalance": 8,

@@ -5,7 +5,7 @@ import pandas as pd
 
 import gmm_jax as gj
 from experiments.command import Options, canvas, main
-from experiments.generated import TINY, clusters
+from experiments.generated import TINY, separated
 from experiments.who_wins import against_em
 
 
@@ -17,7 +17,7 @@ def salakhutdinov(options: Options) -> None:
     settings = {"init": "random-rows", "margin": 1e-6, "seeds": 16, "max_passes": 5000}
     studies, rows = {}, {}
     for separation in separations:
-        x = clusters(*shape, separation, 1, options.seed)
+        x = separated(*shape, separation, 1, options.seed)
         studies[separation] = study = options.compare(
             x, shape[1], solvers=["em", "ecg"], **settings
         )

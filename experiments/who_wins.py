@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 
 import gmm_jax as gj
 from experiments.command import Options, canvas, main
-from experiments.generated import TINY, clusters
+from experiments.generated import TINY, separated
 
 RIVALS = ["adam", "lbfgs", "qn2"]
 AXES = ["K", "D", "eccentricity", "separation"]
@@ -33,7 +33,7 @@ def who_wins(options: Options) -> None:
         rows, grid = TINY[0], [TINY[1:2], TINY[2:], (4,), (2.5, 5)]
     cells = {}
     for k, dims, eccentricity, separation in product(*grid):
-        x = clusters(rows, k, dims, separation, eccentricity, options.seed)
+        x = separated(rows, k, dims, separation, eccentricity, options.seed)
         study = options.compare(x, k, seeds=12, max_passes=1000, solvers=["em", *RIVALS])
         cell = {"em passes": study.summary["passes"][0], "starts": study.runs["start"].nunique()}
         for rival in RIVALS:

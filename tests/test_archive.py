@@ -1,10 +1,14 @@
+import dataclasses
 import io
 import json
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
+from reference import FAITHFUL
 
+import gmm_jax as gj
 from gmm_jax.data.archive import read_archive, write_archive
 
 ARRAYS = {"means": np.arange(6, dtype="f4").reshape(3, 2), "run/status": np.array(["ok", "é"])}
@@ -56,3 +60,31 @@ def test_pickles_are_neither_written_nor_read(path):
         archive.writestr("a.npy", pickled.getvalue())
     with pytest.raises(ValueError, match="damaged"):
         read_archive(path, "model", 2)
+
+
+def test_a_saved_model_comes_back_whole(tmp_path):
+    fit = gj.fit(gj.dataset("iris"), 3)
+    fit.save(tmp_path / "model")
+    back = gj.load(tmp_path / "model")
+    for field in dataclasses.fields(fit):
+        ours, theirs = getattr(fit, field.name), getattr(back, field.name)
+        np.testing.assert_equal(
+            *((vars(ours), vars(theirs)) if field.name == "params" else (ours, theirs))
+        )
+
+
+def test_a_model_in_format_1_still_opens():
+    fit = gj.load(Path(__file__).parent / "formats" / "model-1.gmm")
+    assert (fit.columns, fit.family, fit.status) == (("eruptions", "waiting"), "full", "converged")
+    assert fit.score_samples(FAITHFUL).sum() == pytest.approx(-1130.264, abs=1e-3)
+
+
+def test_a_model_with_parts_missing_or_from_a_later_version_is_refused(tmp_path):
+    meta, arrays = gj.fit(FAITHFUL, 3).to_arrays()
+    for version, kept, cause in [
+        (1, arrays | {"means": arrays["means"][:2]}, "damaged"),
+        (99, arrays, "newer"),
+    ]:
+        write_archive(tmp_path / "model", "model", version, meta, kept)
+        with pytest.raises(ValueError, match=cause):
+            gj.load(tmp_path / "model")

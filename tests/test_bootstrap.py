@@ -57,7 +57,8 @@ def test_components_are_matched_even_with_one_mean():
 
 
 def test_degenerate_replicates_are_counted_and_left_out():
-    x = np.vstack([RNG.normal(size=(295, 2)), RNG.normal(20, 1, (5, 2))])
+    rng = np.random.default_rng(0)
+    x = np.vstack([rng.normal(size=(295, 2)), rng.normal(20, 1, (5, 2))])
     got = gj.bootstrap(gj.fit(x, 2), x)
     # A resample holds fewer than three of five given rows about a quarter of the time.
     assert 35 < got.degenerate < 110 and len(got.replicates.logits) == 200 - got.degenerate

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.stats import multivariate_normal
+from reference import log_joint
 
 import gmm_jax as gj
 from gmm_jax.cli import main
@@ -43,8 +43,7 @@ def strict(text):
 
 
 def joint(weights, means, covariances, x):
-    parts = zip(weights, means, covariances, strict=True)
-    return np.stack([w * multivariate_normal(m, c).pdf(x) for w, m, c in parts], -1)
+    return np.exp(log_joint(gj.Params.from_moments(weights, means, covariances), x))
 
 
 def test_json_holds_the_parameters_that_give_its_likelihood(run, frame):
@@ -166,7 +165,7 @@ def test_impute_gives_conditional_means(run, model, tmp_path):
     _, out, err = run("predict", model, "gaps.csv", "--impute")
     got, params = pd.read_csv(io.StringIO(out)), gj.load(model).params
     w, m, c = params.weights, params.means, params.covariances
-    shares = joint(w, m[:, 0], c[:, 0, 0], 3.1)
+    shares = joint(w, m[:, 0], c[:, 0, 0], [3.1])[0]
     regressed = m[:, 1] + c[:, 0, 1] / c[:, 0, 0] * (3.1 - m[:, 0])
     expected = [shares @ regressed / shares.sum(), w @ m[:, 1], 55]
     np.testing.assert_allclose(got["waiting"], expected)

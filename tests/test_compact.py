@@ -6,12 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from reference import IRIS, assert_same_mixture, groups, thirds
+from reference import IRIS, assert_same_mixture, thirds
 
 import gmm_jax as gj
-from gmm_jax.core import linalg
 from gmm_jax.core.estep import Plan
 from gmm_jax.data.checks import load
 from gmm_jax.engine import compact, programs, runtime, schedule
@@ -29,15 +26,6 @@ def test_compact_runs_take_the_steps_of_vmapped_ones(monkeypatch, solver, family
     other = gj.fit(IRIS, 3, **options)
     assert_same_mixture(one.params, other.params, 1e-7)
     np.testing.assert_allclose(one.trace.objective, other.trace.objective, rtol=1e-9)
-
-
-def test_a_pass_split_between_threads_takes_the_same_steps(monkeypatch):
-    x = groups(np.random.default_rng(0), 2 * np.eye(3), 1111)[0]
-    options = {"solver": "em", "init": thirds(x), "max_passes": 4, "tol": 0}
-    whole = gj.fit(x, 3, **options)
-    monkeypatch.setattr(schedule, "LONGEST_CALL", 1e-5)
-    assert Problem.of(load(x), 3).schedule(1).split
-    assert_same_mixture(gj.fit(x, 3, **options).params, whole.params, 1e-11)
 
 
 @pytest.mark.parametrize(
@@ -91,22 +79,3 @@ def test_a_bundle_gives_back_its_runs_as_views():
     jax.tree.map(np.testing.assert_array_equal, bundle.open(), runtime.pick(tree, [3, 0, 3]))
     bundle.open()["a"][1, 1] = 7
     assert (bundle.open()["a"][1, 1] == 7).all()
-
-
-@pytest.mark.parametrize("dims", [1, 2, 5, 12])
-@settings(max_examples=10, deadline=None, derandomize=True, database=None)
-@given(seed=st.integers(0, 2**32 - 1))
-def test_small_eigenproblems_match_lapack(dims, seed):
-    rng = np.random.default_rng(seed)
-    roots = rng.normal(size=(6, dims, dims)) * 10 ** rng.uniform(-5, 5, (6, dims, 1))
-    # A sphere, two that are flat, and one whose squares would overflow.
-    roots[0], roots[1], roots[2, :, 1:], roots[3] = np.eye(dims), 1, 0, roots[3] * 1e100
-    a = roots @ roots.mT
-    with jax.enable_x64():
-        values, axes = map(np.asarray, linalg.eigh(a))
-    size = np.abs(a).max((1, 2))[:, None]
-    np.testing.assert_allclose(values / size, np.linalg.eigvalsh(a) / size, atol=1e-13)
-    np.testing.assert_allclose(
-        ((axes * values[:, None]) @ axes.mT - a).max(1) / size, 0, atol=1e-13
-    )
-    np.testing.assert_allclose(axes @ axes.mT - np.eye(dims), 0, atol=1e-13)

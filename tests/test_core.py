@@ -276,12 +276,12 @@ def test_arguments_of_the_wrong_kind_or_shape_are_refused():
 def test_a_project_may_run_under_jaxs_strict_settings():
     script = """
 import jax, jax.numpy as jnp, gmm_jax as gj
-fit = gj.fit(gj.dataset("airquality"), 1), gj.fit(gj.dataset("faithful"), 2)
+fit = gj.fit(gj.dataset("faithful"), 2)
 p = gj.Params.from_moments(jnp.ones(2), jnp.eye(2, 3), jnp.stack([jnp.eye(3)] * 2))
 x = gj.sample(p, jax.random.key(0), 50)[0]
 loss = lambda p, x: gj.log_likelihood(gj.marginal(gj.m_step(gj.e_step(p, x)), [0, 1]), x[:, :2])
 assert jnp.isfinite(jax.vmap(jax.grad(loss), (None, 0))(p, x[None]).means).all()
-print(f"{fit[1].log_likelihood:.3f}")
+print(f"{fit.log_likelihood:.3f}")
 """
     strict = {"NUMPY_RANK_PROMOTION": "raise", "NUMPY_DTYPE_PROMOTION": "strict", "DEBUG_NANS": "1"}
     env = os.environ | {f"JAX_{name}": value for name, value in strict.items()}

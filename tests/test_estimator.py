@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+from reference import FAITHFUL
 from scipy.stats import norm
 from sklearn import mixture
 from sklearn.exceptions import ConvergenceWarning
@@ -181,3 +182,12 @@ def test_a_loop_of_single_warm_steps_comes_to_an_end():
 def test_masked_cells_are_missing():
     x = np.ma.masked_equal(np.r_[X, [[-999, -999]]], -999)
     np.testing.assert_allclose(GaussianMixture().fit(x).means_[0], X.mean(0))
+
+
+def test_a_weighted_batch_counts_as_its_repeated_rows(capsys):
+    counts = 1 + np.arange(len(FAITHFUL)) % 3
+    weighted, repeated = (GaussianMixture(2, random_state=0, verbose=1).fit(FAITHFUL) for _ in "ab")
+    assert "status='converged'" in capsys.readouterr().out
+    weighted.partial_fit(FAITHFUL, sample_weight=counts)
+    repeated.partial_fit(FAITHFUL.repeat(counts, 0))
+    np.testing.assert_allclose(weighted.covariances_, repeated.covariances_, rtol=1e-9)

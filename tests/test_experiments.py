@@ -7,7 +7,7 @@ from scipy.spatial.distance import pdist
 
 import gmm_jax as gj
 from experiments import command
-from experiments.generated import clusters, three_groups
+from experiments.generated import separated, three_groups
 from experiments.three_clusters import three_clusters
 from experiments.who_wins import against_em
 from experiments.xu_jordan import identity
@@ -38,7 +38,7 @@ def test_an_em_step_is_the_gradient_times_a_positive_definite_matrix():
 
 
 def test_generated_clusters_have_the_separation_and_eccentricity_asked_for():
-    groups = clusters(120_000, 3, 4, 2.5, 5, seed=0).reshape(-1, 3, 4).swapaxes(0, 1)
+    groups = separated(120_000, 3, 4, 2.5, 5, seed=0).reshape(-1, 3, 4).swapaxes(0, 1)
     assert pdist(groups.mean(1)).min() == pytest.approx(2.5, abs=0.03)
     for group in groups:
         variances = np.linalg.eigvalsh(np.cov(group.T))

@@ -1,10 +1,8 @@
-"""Missing cells, fixed parameters, known labels, priors, and saved models."""
+"""Missing cells, fixed parameters, known labels and priors."""
 
 import dataclasses
-from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pytest
 from reference import (
     FAITHFUL,
@@ -22,8 +20,6 @@ from scipy.special import logsumexp
 from sklearn.mixture import BayesianGaussianMixture
 
 import gmm_jax as gj
-from gmm_jax.data.archive import write_archive
-from gmm_jax.data.checks import load
 
 AIR = gj.read_table(gj.dataset("airquality")).values
 
@@ -195,61 +191,11 @@ def test_the_evidence_bound_of_one_component_is_the_exact_evidence():
     ] == pytest.approx(evidence)
 
 
-def test_a_saved_model_comes_back_whole(tmp_path):
-    fit = gj.fit(gj.dataset("iris"), 3)
-    fit.save(tmp_path / "model")
-    back = gj.load(tmp_path / "model")
-    for field in dataclasses.fields(fit):
-        ours, theirs = getattr(fit, field.name), getattr(back, field.name)
-        np.testing.assert_equal(
-            *((vars(ours), vars(theirs)) if field.name == "params" else (ours, theirs))
-        )
-
-
-def test_a_model_in_format_1_still_opens():
-    fit = gj.load(Path(__file__).parent / "formats" / "model-1.gmm")
-    assert (fit.columns, fit.family, fit.status) == (("eruptions", "waiting"), "full", "converged")
-    assert fit.score_samples(FAITHFUL).sum() == pytest.approx(-1130.264, abs=1e-3)
-
-
-def test_a_model_with_parts_missing_or_from_a_later_version_is_refused(tmp_path):
-    meta, arrays = gj.fit(FAITHFUL, 3).to_arrays()
-    for version, kept, cause in [
-        (1, arrays | {"means": arrays["means"][:2]}, "damaged"),
-        (99, arrays, "newer"),
-    ]:
-        write_archive(tmp_path / "model", "model", version, meta, kept)
-        with pytest.raises(ValueError, match=cause):
-            gj.load(tmp_path / "model")
-
-
-def test_labels_know_every_spelling_of_missing():
-    spelled = np.array(["a", "b", "?", " N/A", "nan", "-1", "", "NULL"] * 34)
-    numbered = np.array([0, 1] + [-1] * 6)[np.arange(272) % 8]
-    np.testing.assert_array_equal(load(FAITHFUL, labels=spelled).labels, numbered)
-
-
 @pytest.mark.parametrize("fixed", [{"means": np.array([False, False, True])}, [False, False, True]])
 def test_a_mask_fixes_the_components_that_it_marks(fixed):
     start = gj.Params.from_moments([1, 1, 1], IRIS[[0, 60, 120]], [np.eye(4)] * 3)
     moved = gj.fit(IRIS, init=start, fixed=fixed, max_passes=3).params.means - start.means
     assert (np.abs(moved).max(1) < 1e-12).tolist() == [False, False, True]
-
-
-def test_tiny_weights_give_the_same_fit_or_are_refused():
-    fit = gj.fit(FAITHFUL, 2, weights=np.full(272, 1e-22))
-    assert (fit.status, round(fit.log_likelihood / 1e-22, 3)) == ("converged", -1130.264)
-    with pytest.raises(ValueError, match="largest weight is 1e-40"):
-        gj.fit(FAITHFUL, 2, weights=np.full(272, 1e-40))
-
-
-@pytest.mark.parametrize("stored", ["float32", "float64"])
-def test_float32_passes_lose_nothing_to_a_large_mean(stored):
-    x = (FAITHFUL + 1e5).astype(stored)
-    best = gj.fit(x.astype(float), 2).log_likelihood
-    for fit in gj.fit(x, 2, dtype="float32"), gj.fit_groups(x, 2, [0] * 272, dtype="float32")[0]:
-        assert fit.log_likelihood == pytest.approx(best, abs=2e-3)
-        assert log_density(fit.params, x.astype(float)).sum() == pytest.approx(best, abs=2e-3)
 
 
 @pytest.mark.parametrize("family", ["tied", "diag", "spherical", "VEV", "VVE"])
@@ -260,36 +206,3 @@ def test_only_covariances_of_the_family_can_be_fixed(family):
     inside = gj.fit(IRIS, init=outside, family=family, max_passes=3).params
     held = gj.fit(IRIS, init=inside, fixed="covariances", family=family, max_passes=3).params
     np.testing.assert_allclose(held.covariances, inside.covariances, atol=1e-8)
-
-
-def test_a_record_array_is_matched_by_name():
-    frame = pd.DataFrame(FAITHFUL, columns=["a", "b"])
-    scores = gj.fit(frame, 2).score_samples(frame[["b", "a"]].to_records(index=False))
-    assert scores.sum() == pytest.approx(-1130.264, abs=1e-3)
-
-
-@pytest.mark.parametrize("option", ["weights", "labels", "by"])
-def test_a_series_in_another_order_than_the_frame_is_refused(option):
-    frame = pd.DataFrame(FAITHFUL, columns=["a", "b"])
-    fit = gj.fit_groups if option == "by" else gj.fit
-    with pytest.raises(ValueError, match="index in another order"):
-        fit(frame.sort_values("a"), 2, **{option: (frame["a"] > 3).astype(int)})
-
-
-def test_masked_labels_are_unknown_and_masked_weights_are_refused():
-    hidden, long = np.arange(272) % 2 == 0, (FAITHFUL[:, 0] > 3).astype(int)
-    fit = gj.fit(FAITHFUL, 2, labels=np.ma.array(long * ~hidden, mask=hidden))
-    np.testing.assert_allclose(fit.params.means[:, 0], [2.04, 4.29], atol=0.01)
-    with pytest.raises(ValueError, match="row 1 has nan"):
-        gj.fit(FAITHFUL, 2, weights=np.ma.array(long, mask=hidden))
-    with pytest.raises(ValueError, match='"none" could be a class'):
-        gj.fit(FAITHFUL, 2, labels=np.array(["none", "severe"])[long])
-
-
-def test_numbered_columns_in_another_order_are_not_guessed():
-    frame = pd.DataFrame(FAITHFUL)
-    for fitted, scored in (frame, frame[[1, 0]]), (frame[[1, 0]], frame):
-        with pytest.raises(ValueError, match="another order"):
-            gj.fit(fitted, 1).predict(scored)
-    with pytest.raises(ValueError, match="position and another's name"):
-        gj.fit(frame.set_axis([1, 2], axis=1), 1, columns=[1])

@@ -72,7 +72,7 @@ def test_awkward_data_reaches_the_optimum_of_its_labels(name):
 
 @pytest.mark.parametrize(("dtype", "distance"), [("f4", 1e4), ("f8", 1e7)])
 def test_the_fast_kernel_hands_over_where_it_is_inexact(dtype, distance):
-    x, labels = groups(RNG, distance * np.eye(3, 13, -1), 1300)
+    x, labels = groups(np.random.default_rng(0), distance * np.eye(3, 13, -1), 1300)
     assert_as_good_as_the_labels(gj.fit(x.astype(dtype), 3), x.astype(dtype), labels)
 
 
@@ -116,7 +116,7 @@ def test_constant_and_collinear_columns_are_set_aside_and_restored(dtype):
 
 
 def test_a_column_that_is_constant_only_in_the_sample_is_kept():
-    x = np.c_[RNG.normal(size=(9000, 1)), np.zeros(9000)]
+    x = np.c_[np.random.default_rng(0).normal(size=(9000, 1)), np.zeros(9000)]
     x[4321, 1] = 50
     start = gj.Params.from_moments([1], [[0, 0]], [np.eye(2)])
     assert_same_mixture(gj.fit(x, 1, init=start).params, moments_of(x, np.zeros(9000)), 1e-8)
@@ -124,7 +124,7 @@ def test_a_column_that_is_constant_only_in_the_sample_is_kept():
 
 @pytest.mark.filterwarnings("ignore:Best performing initialization did not converge")
 def test_converged_leaves_nothing_for_a_thousand_em_steps():
-    x = groups(RNG, [[0, 0], [1.3, 0], [0, 1.3]], 300)[0]
+    x = groups(np.random.default_rng(0), [[0, 0], [1.3, 0], [0, 1.3]], 300)[0]
     fit = gj.fit(x, 3)
     more = GaussianMixture(
         3, tol=1e-300, max_iter=1000, reg_covar=0, weights_init=fit.params.weights,
@@ -149,7 +149,7 @@ def test_a_coarse_column_is_named_even_when_nothing_collapses():
 
 
 def test_too_few_rows_for_the_columns_is_degenerate_and_still_usable():
-    x = RNG.normal(size=(7, 4))
+    x = np.random.default_rng(0).normal(size=(7, 4))
     fit = gj.fit(x, 3)
     assert fit.status == "degenerate"
     assert "too few" in fit.notes[-1]
@@ -183,7 +183,7 @@ def test_ctrl_c_returns_the_best_point_so_far(monkeypatch, rounds):
 
 
 def test_predictions_match_scipy_across_blocks_and_far_away():
-    fit, x = gj.fit(X, 3), 6 * RNG.normal(size=(70_001, 2))
+    fit, x = gj.fit(X, 3), 6 * np.random.default_rng(0).normal(size=(70_001, 2))
     np.testing.assert_allclose(fit.score_samples(x), log_density(fit.params, x), rtol=1e-10)
     np.testing.assert_allclose(fit.predict_proba(x), posterior(fit.params, x), atol=1e-10)
     np.testing.assert_array_equal(fit.predict(x), posterior(fit.params, x).argmax(1))
@@ -245,3 +245,12 @@ def test_outliers_get_components_of_their_own_and_a_repair_never_loses_them():
         gj.fit(x, 7, family="tied", init=twinned, solver="em", max_passes=50).log_likelihood
         >= least
     )
+
+
+@pytest.mark.parametrize("stored", ["float32", "float64"])
+def test_float32_passes_lose_nothing_to_a_large_mean(stored):
+    x = (FAITHFUL + 1e5).astype(stored)
+    best = gj.fit(x.astype(float), 2).log_likelihood
+    for fit in gj.fit(x, 2, dtype="float32"), gj.fit_groups(x, 2, [0] * 272, dtype="float32")[0]:
+        assert fit.log_likelihood == pytest.approx(best, abs=2e-3)
+        assert log_density(fit.params, x.astype(float)).sum() == pytest.approx(best, abs=2e-3)

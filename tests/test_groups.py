@@ -178,3 +178,13 @@ def test_a_column_gives_its_keys_unchanged(keys, tmp_path):
         sources.append(path)
     for source in sources:
         assert list(gj.fit_groups(source, 1, "key")) == keys.dropna().tolist()
+
+
+def test_a_run_that_outlasts_a_call_keeps_climbing_to_the_optimum():
+    x = np.random.default_rng(0).normal(size=(40 * 1000, 1))
+    fits = gj.fit_groups(x, 3, np.arange(40).repeat(1000))
+    group = max(fits, key=lambda name: fits[name].passes)
+    fit, rows = fits[group], x.reshape(40, -1)[group]
+    assert fit.passes > 64 and np.diff(fit.trace.objective).min() > -1e-12
+    more = gj.fit(rows, init=fit.params, solver="em", max_passes=1000, tol=0)
+    assert more.log_likelihood - fit.log_likelihood < 1e-6 * len(rows)

@@ -1,5 +1,6 @@
 """The pass's shortcuts for wide rows and many components, against plain NumPy."""
 
+import functools
 from dataclasses import replace
 
 import jax
@@ -11,6 +12,8 @@ from reference import log_joint, random_mixture
 from scipy.special import logsumexp
 
 import gmm_jax as gj
+from gmm_jax.core import linalg
+from gmm_jax.core.estep import Plan, Rows, sweep
 from gmm_jax.core.kernels import Gaussians
 from gmm_jax.core.planning import Shape
 from gmm_jax.core.skipping import among_near, score_range
@@ -115,3 +118,41 @@ def test_no_score_in_a_box_leaves_its_bounds(layout, seed):
 @jax.jit
 def _bounds(params, low, high):
     return score_range(Gaussians.of(params), low, high)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def swept(params, x, plan):
+    return sweep(Gaussians.of(params), Rows(x, 3, 190, np.zeros(4), np.ones(4)), plan)
+
+
+@pytest.mark.parametrize("layout", ["full", "tied", "diag"])
+@settings(max_examples=12, deadline=None, derandomize=True, database=None)
+@given(st.integers(0, 2**32 - 1))
+def test_the_two_kernels_agree(layout, seed):
+    rng = np.random.default_rng(seed)
+    params, x = random_mixture(rng, 5, 4, layout), 3 * rng.normal(size=(201, 4))
+    with jax.enable_x64():
+        exact = swept(params, x, Plan(False, "float64", 64))
+        for plan in Plan(True, "float64", 32), Plan(True, "float64", 128, lanes=8):
+            for a, b in zip(swept(params, x, plan), exact, strict=True):
+                np.testing.assert_allclose(a, b, rtol=1e-9, atol=1e-9)
+    assert np.asarray(exact[1]).sum() == pytest.approx(187)
+
+
+@pytest.mark.parametrize("dims", [1, 2, 5, 12])
+@settings(max_examples=10, deadline=None, derandomize=True, database=None)
+@given(seed=st.integers(0, 2**32 - 1))
+def test_small_eigenproblems_match_lapack(dims, seed):
+    rng = np.random.default_rng(seed)
+    roots = rng.normal(size=(6, dims, dims)) * 10 ** rng.uniform(-5, 5, (6, dims, 1))
+    # A sphere, two that are flat, and one whose squares would overflow.
+    roots[0], roots[1], roots[2, :, 1:], roots[3] = np.eye(dims), 1, 0, roots[3] * 1e100
+    a = roots @ roots.mT
+    with jax.enable_x64():
+        values, axes = map(np.asarray, linalg.eigh(a))
+    size = np.abs(a).max((1, 2))[:, None]
+    np.testing.assert_allclose(values / size, np.linalg.eigvalsh(a) / size, atol=1e-13)
+    np.testing.assert_allclose(
+        ((axes * values[:, None]) @ axes.mT - a).max(1) / size, 0, atol=1e-13
+    )
+    np.testing.assert_allclose(axes @ axes.mT - np.eye(dims), 0, atol=1e-13)

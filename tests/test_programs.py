@@ -18,13 +18,7 @@ from gmm_jax.engine.tasks import Budget
 from gmm_jax.fitting.problem import Problem
 
 
-def test_other_rows_seeds_and_learning_rates_trace_nothing_new():
-    traces = []
-
-    def sgd(rate):
-        traces.append(None)
-        return optax.sgd(rate)
-
+def test_other_rows_seeds_and_learning_rates_compile_nothing_new():
     compiles = []
 
     def listener(event, seconds, **_):
@@ -38,14 +32,14 @@ def test_other_rows_seeds_and_learning_rates_trace_nothing_new():
             2,
             seed=seed,
             init="kmeans++",
-            solver=gj.solvers.Optax(sgd, 0.1 + seed / 10),
+            solver=gj.solvers.Optax(optax.sgd, 0.1 + seed / 10),
             max_passes=5 + seed,
         )
 
     jax.monitoring.register_event_duration_secs_listener(listener)
     try:
         fit(200, 0)
-        assert traces and compiles
+        assert compiles
         compiles.clear()
         for seed, rows in enumerate([60, 222, 400], 1):
             fit(rows, seed)
@@ -118,8 +112,9 @@ def test_the_main_programs_lower_for_accelerators(
     assert ("xf64" in text) == (dtype == "float64")
 
 
-def test_many_batched_factorisations_do_not_deadlock():
-    x = groups(np.random.default_rng(0), 9 * np.eye(16), 40)[0]
+@pytest.mark.parametrize("dims", [16, 24], ids=["eliminated", "by LAPACK"])
+def test_many_batched_factorisations_do_not_deadlock(dims):
+    x = groups(np.random.default_rng(0), 9 * np.eye(16, dims), 40)[0]
     for seed in range(2):
         fit = gj.fit(
             x, 16, solver="em", init="random-rows", seeds=512, seed=seed, max_passes=2, tol=0

@@ -1,17 +1,12 @@
 """Invariants, over seeded random problems. Shapes are fixed, so that little is compiled."""
 
-import functools
-
-import jax
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from reference import assert_same_mixture, groups, random_mixture
+from reference import assert_same_mixture, groups
 
 import gmm_jax as gj
-from gmm_jax.core.estep import Plan, Rows, sweep
-from gmm_jax.core.kernels import Gaussians
 
 seeded = settings(max_examples=12, deadline=None, derandomize=True, database=None)
 seeds = st.integers(0, 2**32 - 1)
@@ -20,25 +15,6 @@ seeds = st.integers(0, 2**32 - 1)
 def table(seed):
     rng = np.random.default_rng(seed)
     return groups(rng, rng.normal(size=(3, 2)) * 6, rng.integers(40, 100, 3))[0], rng
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def sums(params, x, plan):
-    return sweep(Gaussians.of(params), Rows(x, 3, 190, np.zeros(4), np.ones(4)), plan)
-
-
-@pytest.mark.parametrize("layout", ["full", "tied", "diag"])
-@seeded
-@given(seeds)
-def test_the_two_kernels_agree(layout, seed):
-    rng = np.random.default_rng(seed)
-    params, x = random_mixture(rng, 5, 4, layout), 3 * rng.normal(size=(201, 4))
-    with jax.enable_x64():
-        exact = sums(params, x, Plan(False, "float64", 64))
-        for plan in Plan(True, "float64", 32), Plan(True, "float64", 128, lanes=8):
-            for a, b in zip(sums(params, x, plan), exact, strict=True):
-                np.testing.assert_allclose(a, b, rtol=1e-9, atol=1e-9)
-    assert np.asarray(exact[1]).sum() == pytest.approx(187)
 
 
 @seeded

@@ -1,4 +1,4 @@
-"""The same answer from memory, disk, several devices and several processes, and after a kill."""
+"""The same answer from memory, disk, several devices and several processes."""
 
 import inspect
 import json
@@ -6,19 +6,19 @@ import os
 import socket
 import subprocess
 import sys
-import time
-from functools import partial
 from pathlib import Path
 
 import numpy as np
-import optax
 import pandas as pd
 import pytest
-from reference import groups, log_density
+from reference import assert_same_mixture, groups, log_density, thirds
 
 import gmm_jax as gj
 from gmm_jax.data import blocks, limits, sources
-from gmm_jax.engine.checkpoint import digest
+from gmm_jax.data.checks import load
+from gmm_jax.data.reading import spool
+from gmm_jax.engine import schedule
+from gmm_jax.fitting.problem import Problem
 
 SOLVERS = ["em", "qn2", "adam", "lbfgs"]
 ROWS = 40_003
@@ -76,7 +76,8 @@ def test_streamed_steps_equal_those_in_memory(path, expected, streaming):
         gj.fit(path, 3, solver="stepwise", init="kmeans++")
 
 
-def test_parquet_and_batches_give_the_same_steps(path, expected, tmp_path):
+def test_parquet_and_batches_give_the_same_steps(path, expected, tmp_path, streaming, monkeypatch):
+    monkeypatch.setattr(spool, "MEMORY_BYTES", 0)
     x = np.load(path)
     pd.DataFrame(x, columns=["a", "b"]).to_parquet(tmp_path / "rows.parquet")
     assert_agree(steps(tmp_path / "rows.parquet"), expected)
@@ -139,48 +140,6 @@ gj.fit(sys.argv[1], 3, solver="em", init="random-rows", max_passes=10**7, tol=0)
             process.communicate()
 
 
-def test_a_killed_run_resumes_to_the_result_of_an_unbroken_one(path, tmp_path):
-    options = {"solver": "adam", "init": "random-rows", "max_passes": 4000, "tol": 0}
-    script = f"""
-from gmm_jax.engine import checkpoint
-checkpoint.SAVE_SECONDS = 0
-gj.fit(sys.argv[1], 3, checkpoint=sys.argv[2], **{options})
-"""
-    process, saved = python(script, path, tmp_path), tmp_path / "stage-1.gmm"
-    while not saved.exists() and process.poll() is None:
-        time.sleep(0.005)
-    process.kill()
-    process.communicate()
-    partial = saved.read_bytes()
-
-    for x, changed, cause in [
-        (np.load(path)[1:], {}, "other data"),
-        (path, {"seed": 1}, "other settings"),
-    ]:
-        with pytest.raises(ValueError, match=cause):
-            gj.fit(x, 3, checkpoint=tmp_path, **options | changed)
-    assert saved.read_bytes() == partial
-
-    resumed, unbroken = gj.fit(path, 3, checkpoint=tmp_path, **options), gj.fit(path, 3, **options)
-    assert saved.read_bytes() != partial
-    np.testing.assert_array_equal(resumed.trace.objective, unbroken.trace.objective)
-    np.testing.assert_array_equal(resumed.params.scales, unbroken.params.scales)
-
-
-def test_a_checkpoint_knows_an_optax_optimiser_by_its_settings(path, tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
-    options = {"init": "random-rows", "max_passes": 2, "checkpoint": "~/saved"}
-    first, again = (gj.fit(path, 3, solver=optax.sgd(0.1), **options) for _ in range(2))
-    first.save("~/model.gmm")
-    assert gj.load("~/model.gmm").log_likelihood == again.log_likelihood
-    with pytest.raises(ValueError, match="other settings"):
-        gj.fit(path, 3, solver=optax.sgd(0.2), **options)
-
-    makers = [partial(optax.sgd, momentum=m) for m in (0.1, 0.9)]
-    makers += [lambda rate: optax.adam(rate), lambda rate: optax.lion(rate)]
-    assert len({digest(gj.solvers.Optax(maker)) for maker in makers}) == 4
-
-
 def test_the_memory_cap_of_a_parent_control_group_is_heeded(monkeypatch):
     files = {
         "/proc/self/cgroup": "0::/job/step\n",
@@ -190,15 +149,6 @@ def test_the_memory_cap_of_a_parent_control_group_is_heeded(monkeypatch):
     monkeypatch.setattr(Path, "read_text", lambda path: files.get(path.as_posix(), "max"))
     with pytest.raises(ValueError, match=r"0\.0 GB is free"):
         limits.need_memory(2**27, "the result", "")
-
-
-def test_a_checkpoint_tells_edits_to_a_users_solver_or_its_globals_apart():
-    def made(factor, rate):
-        space = {"__name__": "script"}
-        exec(f"cfg = [{rate}]\nclass Own:\n def step(self): return {factor} * cfg[0]", space)
-        return digest(space["Own"]())
-
-    assert len({made(1, 1), made(1, 1), made(2, 1), made(1, 2)}) == 3
 
 
 def test_a_few_labels_among_many_rows_name_the_components():
@@ -226,3 +176,12 @@ def test_a_column_that_is_level_but_for_a_few_cells_has_their_variance(unit):
     fit = gj.fit(x, 1)
     assert fit.status == "converged"
     assert fit.params.covariances[0, 1, 1] / x[:, 1].var() == pytest.approx(1)
+
+
+def test_a_pass_split_between_threads_takes_the_same_steps(monkeypatch):
+    x = groups(np.random.default_rng(0), 2 * np.eye(3), 1111)[0]
+    options = {"solver": "em", "init": thirds(x), "max_passes": 4, "tol": 0}
+    whole = gj.fit(x, 3, **options)
+    monkeypatch.setattr(schedule, "LONGEST_CALL", 1e-5)
+    assert Problem.of(load(x), 3).schedule(1).split
+    assert_same_mixture(gj.fit(x, 3, **options).params, whole.params, 1e-11)

@@ -55,16 +55,6 @@ def test_the_search_goes_on_if_its_winner_collapses_while_converging(monkeypatch
     np.testing.assert_allclose(fit.params.means[:, 0], [0, 6], atol=0.3)
 
 
-def test_a_run_that_outlasts_a_call_keeps_climbing_to_the_optimum():
-    x = np.random.default_rng(0).normal(size=(40 * 1000, 1))
-    fits = gj.fit_groups(x, 3, np.arange(40).repeat(1000))
-    group = max(fits, key=lambda name: fits[name].passes)
-    fit, rows = fits[group], x.reshape(40, -1)[group]
-    assert fit.passes > 64 and np.diff(fit.trace.objective).min() > -1e-12
-    more = gj.fit(rows, init=fit.params, solver="em", max_passes=1000, tol=0)
-    assert more.log_likelihood - fit.log_likelihood < 1e-6 * len(rows)
-
-
 @pytest.mark.parametrize("heavy_tails", [False, True])
 def test_a_lone_start_is_trusted_only_if_it_looks_gaussian(monkeypatch, heavy_tails):
     rng = np.random.default_rng(0)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from reference import FAITHFUL, groups, log_density, thirds
+from reference import FAITHFUL, IRIS, groups, log_density, thirds
 
 import gmm_jax as gj
 
@@ -120,3 +120,10 @@ def test_a_solver_that_cannot_work_is_refused_by_name(solver, options, cause):
 def test_an_optimiser_may_keep_a_random_key():
     fit = gj.fit(FAITHFUL, 2, solver=optax.noisy_sgd(0.3, eta=1e-8, key=0), init="kmeans++")
     assert fit.log_likelihood == pytest.approx(-1130.264, abs=0.01)
+
+
+def test_gradient_solvers_can_turn_a_component_as_far_as_it_needs():
+    study = gj.compare(
+        IRIS, 3, solvers="lbfgs", family="VEV", init="random-rows", seeds=8, held_out=0
+    )
+    assert "budget" not in set(study.runs["status"])

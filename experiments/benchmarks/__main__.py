@@ -22,6 +22,7 @@ BENCHMARKS = {
     "groups": "batches",
     "deadlock": "batches",
     "optima": "quality",
+    "small": "quality",
     "convergence": "quality",
     "selection": "quality",
     "startup": "processes",

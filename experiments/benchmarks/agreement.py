@@ -14,8 +14,8 @@ import numpy as np
 
 import gmm_jax as gj
 from experiments.benchmarks.harness import Options, clusters, show
+from experiments.real_data import SOLVERS
 
-SOLVERS = "em", "qn2", "squarem", "anderson", "overrelaxed", "ecg", "riemannian", "lbfgs", "adam"
 # Past the size at which a file is streamed, and no multiple of two or three.
 ROWS, DIMS, K = 4_300_001, 8, 3
 

@@ -8,7 +8,7 @@ import numpy as np
 
 import gmm_jax as gj
 from experiments.benchmarks.harness import Matrix, Options, clock, clusters, race, show
-from experiments.benchmarks.peers import sklearn_model
+from experiments.benchmarks.peers import converged_score, sklearn_model
 
 
 def _from_rows(x: Matrix, k: int, seed: int) -> gj.Params:
@@ -35,10 +35,10 @@ def seeds(options: Options) -> None:
     show("100 EM iterations from each of many starts, against a scikit-learn loop", rows())
 
 
-def _groups(count: int, dims: int, k: int, options: Options) -> dict[str, Any]:
+def _groups(count: int, rows: int, dims: int, k: int, options: Options) -> dict[str, Any]:
     from sklearn.mixture import GaussianMixture
 
-    sizes = np.random.default_rng(0).integers(25 * k, 100 * k, count)
+    sizes = np.random.default_rng(0).integers(2 * rows // 5, 8 * rows // 5, count)
     parts = [clusters(size, dims, k, seed=i)[0] for i, size in enumerate(sizes)]
     x, by, found = np.concatenate(parts), np.arange(count).repeat(sizes), {}
 
@@ -50,14 +50,20 @@ def _groups(count: int, dims: int, k: int, options: Options) -> dict[str, Any]:
 
     times = race(ours, theirs, options)
     fits = zip(found["ours"].values(), found["theirs"], parts, strict=True)
-    gap = np.array([a.log_likelihood / len(part) - b.score(part) for a, b, part in fits])
+    gap = np.array([a.log_likelihood / len(part) - converged_score(b, part) for a, b, part in fits])
     ends = {"higher": int((gap > 1e-3).sum()), "lower": int((gap < -1e-3).sum())}
     once = race(partial(gj.fit_groups, x, k, by, seeds=1), theirs, options)["×"]
-    return {"groups": count, "D": dims, "K": k} | times | ends | {"× with seeds=1": once}
+    return (
+        {"groups": count, "mean rows": rows, "D": dims, "K": k}
+        | times
+        | ends
+        | {"× with seeds=1": once}
+    )
 
 
 def groups(options: Options) -> None:
-    cases = [(10, 2, 2)] if options.quick else [(1000, 2, 2), (1000, 3, 3), (1000, 6, 3)]
+    cases = [(1000, 125, 2, 2), (1000, 188, 3, 3), (1000, 188, 6, 3), (300, 500, 10, 5)]
+    cases = [(10, 125, 2, 2)] if options.quick else cases
     show(
         "One mixture for each group, against a scikit-learn loop",
         (_groups(*c, options) for c in cases),

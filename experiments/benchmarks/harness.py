@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -24,11 +25,20 @@ class Options:
     quick: bool = False
     data: Path | None = None
 
+    def file(self, name: str) -> Path | None:
+        """A data set of the folder, if there is one. A folder that lacks it is reported."""
+        if self.data is None or self.quick:
+            return None
+        if not (path := self.data.resolve() / f"{name}.csv").is_file():
+            print(f"{self.data} lacks {path.name}.", file=sys.stderr)
+            return None
+        return path
+
     def table(
         self, name: str, rows: int, dims: int, k: int, apart: float = 1.0
     ) -> tuple[str, Matrix]:
         """A data set from the folder, or generated rows of about its shape."""
-        if self.data is not None and (path := self.data / f"{name}.csv").exists():
+        if path := self.file(name):
             return name, gj.read_table(path).values
         return f"generated like {name}", clusters(rows, dims, k, apart=apart)[0]
 

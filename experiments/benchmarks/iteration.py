@@ -18,10 +18,10 @@ HEADLINE = [(131072, 2, 8), (131072, 8, 16), (65536, 16, 32), (32768, 32, 16)]
 SHAPES = [
     (10_000, 1, 1, "full"), (10_000, 3, 2, "full"), (20_000, 2, 512, "full"),
     (20_000, 24, 3, "full"), (10_000, 64, 8, "full"), (10_000, 128, 4, "full"),
-    (10_000, 100, 30, "full"), (10_000, 256, 1, "full"), (10_000, 256, 6, "full"),
+    (10_000, 100, 30, "full"), (10_000, 256, 6, "full"),
     (10_000, 5, 4, "tied"), (10_000, 20, 200, "tied"), (10_000, 256, 2, "tied"),
     (10_000, 2, 2, "diag"), (20_000, 256, 2, "diag"), (10_000, 64, 512, "diag"),
-    (10_000, 256, 1, "spherical"), (10_000, 256, 5, "spherical"),
+    (10_000, 256, 5, "spherical"),
     (30_000, 7, 100, "spherical"), (10_000, 256, 16, "spherical"),
     (10_000, 100, 2, "spherical"), (10_000, 256, 300, "spherical"), (10_000, 200, 2, "full"),
 ]  # fmt: skip
@@ -34,7 +34,10 @@ def _per_iteration(run: peers.Runner, many: int) -> float:
     Some peers stop by themselves at an exact optimum. The long run is kept short for that reason,
     and if one does stop, it only looks faster.
     """
-    return max(run(FEW + many)[0] - run(FEW)[0], 1e-9) / many
+    for _ in range(10):
+        if (extra := run(FEW + many)[0] - run(FEW)[0]) > 0:
+            return extra / many
+    raise RuntimeError("the long run was never the slower, so the machine is too noisy to time")
 
 
 def measure(

@@ -4,6 +4,7 @@ A maker returns a function from n to the seconds and a way to get the mean log-l
 It raises `ImportError` if the library is absent, and returns None if it cannot take the shape.
 """
 
+import copy
 import os
 import shutil
 import subprocess
@@ -168,3 +169,8 @@ PEERS: dict[str, Callable[..., Runner | None]] = {
     "pomegranate/all": lambda *task: pomegranate(*task, os.cpu_count() or 1),
     "mclust": mclust,
 }
+
+
+def converged_score(model: Any, x: Matrix) -> float:
+    """Where a scikit-learn fit ends if it runs on. Its default tolerance stops short of that."""
+    return copy.deepcopy(model).set_params(warm_start=True, tol=1e-7, max_iter=2000).fit(x).score(x)

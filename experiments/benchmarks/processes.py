@@ -31,16 +31,9 @@ def startup(options: Options) -> None:
     commands = {"fit faithful.csv -k 2": ["fit", faithful, "-k", "2"]}
     if not options.quick:
         commands |= {"select iris.csv": ["select", iris], "compare": ["compare"]}
-    if options.data is not None and not options.quick:
-        ccpp = str(options.data.resolve() / "ccpp.csv")
-        commands["compare ccpp.csv -k 10 --seeds 32"] = [
-            "compare",
-            ccpp,
-            "-k",
-            "10",
-            "--seeds",
-            "32",
-        ]
+    if ccpp := options.file("ccpp"):
+        sizes = "-k 10 --seeds 32"
+        commands[f"compare ccpp.csv {sizes}"] = ["compare", str(ccpp), *sizes.split()]
 
     def rows() -> Iterator[dict[str, Any]]:
         for name, arguments in commands.items():

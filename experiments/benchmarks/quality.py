@@ -1,11 +1,12 @@
 """How good an answer each fitter reaches, and how soon."""
 
-import csv
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
+from sklearn.datasets import load_breast_cancer
 from sklearn.mixture import GaussianMixture
 
 import gmm_jax as gj
@@ -18,21 +19,19 @@ from experiments.benchmarks.harness import (
     race,
     show,
 )
-from experiments.benchmarks.peers import rscript, sklearn_model
+from experiments.benchmarks.peers import converged_score, rscript, sklearn_model
 
 LABELLED = ("s1", "s3", "a1", "a3", "unbalance", "crabs")
 
 
 def _labelled(options: Options) -> Iterator[tuple[str, Matrix, np.ndarray]]:
     """The folder's sets, whose text columns are the labels, then generated ones."""
-    for name in () if options.data is None or options.quick else LABELLED:
-        with (path := options.data / f"{name}.csv").open() as file:  # type: ignore[operator]
-            table = gj.read_table(path)
-            keys = [
-                str([v for c, v in row.items() if c not in table.columns])
-                for row in csv.DictReader(file)
-            ]
-        yield name, table.values, np.unique(keys, return_inverse=True)[1]
+    for name in LABELLED:
+        if path := options.file(name):
+            frame = pd.read_csv(path)
+            if not (texts := frame.select_dtypes(exclude="number").columns.tolist()):
+                raise SystemExit(f"{path} needs its labels in a column of text, such as c1, c2.")
+            yield name, gj.read_table(path).values, frame.groupby(texts).ngroup().to_numpy()
     rng = np.random.default_rng(2027)
     for rows, dims, k in (
         [(600, 2, 4)] if options.quick else [(6000, 2, 25), (5000, 3, 14), (5000, 8, 12)]
@@ -57,14 +56,11 @@ def _optimum(name: str, x: Matrix, labels: np.ndarray, options: Options) -> dict
         ours[:] = [gj.fit(x, k, seed=seed).log_likelihood / len(x) for seed in range(count)]
 
     def their_fits() -> None:
-        theirs[:] = [
-            GaussianMixture(k, n_init=10, random_state=s).fit(x).score(x) for s in range(count)
-        ]
+        theirs[:] = [GaussianMixture(k, n_init=10, random_state=s).fit(x) for s in range(count)]
 
     times = race(our_fits, their_fits, options)
-    reached = [
-        f"{sum(score >= target for score in scores)} of {count}" for scores in (ours, theirs)
-    ]
+    ends = ours, [converged_score(model, x) for model in theirs]
+    reached = [f"{sum(score >= target for score in scores)} of {count}" for scores in ends]
     return {
         "data": name, "K": k, "gmm-jax": reached[0], "scikit-learn": reached[1],
         "gmm-jax s": times["gmm-jax s"] / count, "peer s": times["peer s"] / count, "×": times["×"],
@@ -74,6 +70,26 @@ def _optimum(name: str, x: Matrix, labels: np.ndarray, options: Options) -> dict
 def optima(options: Options) -> None:
     title = "Seeds that reach the labels' optimum: the default fit, and scikit-learn with n_init=10"
     show(title, (_optimum(*case, options) for case in _labelled(options)))
+
+
+def _small(name: str, x: Matrix, k: int, options: Options) -> dict[str, Any]:
+    row: dict[str, Any] = {"data": name, "rows": len(x), "K": k}
+    ours = np.mean([gj.fit(x, k, seed=seed).log_likelihood / len(x) for seed in range(10)])
+    for peer, starts in ("default", 1), ("n_init=10", 10):
+        models = [GaussianMixture(k, n_init=starts, random_state=seed) for seed in range(10)]
+        times = race(partial(gj.fit, x, k), partial(models[0].fit, x), options)
+        lead = ours - np.mean([model.fit(x).score(x) for model in models])
+        row.setdefault("gmm-jax ms", 1e3 * times["gmm-jax s"])
+        row |= {f"× {peer}": times["×"], f"lead on {peer}": f"{lead:+.4f}"}
+    return row
+
+
+def small(options: Options) -> None:
+    cases = [(n, gj.read_table(gj.dataset(n)).values, k) for n, k in [("faithful", 2), ("iris", 3)]]
+    shapes = {"crabs": (200, 5, 4), "winequality-red": (1599, 12, 3), "ccpp": (9568, 5, 6)}
+    cases += [(*options.table(name, *shape), shape[-1]) for name, shape in shapes.items()]
+    title = "The default fit on small tables, and its lead on scikit-learn in log-likelihood a row"
+    show(title, (_small(*case, options) for case in cases[: 1 if options.quick else None]))
 
 
 def _passes_to_settle(fit: gj.Fit, level: float) -> int:
@@ -147,4 +163,5 @@ def selection(options: Options) -> None:
         cases += [options.table("crabs", 200, 5, 4), options.table("ccpp", 9568, 5, 10)]
         cases += [("generated", clusters(10_000, 4, 5, apart=2)[0])]
         cases += [(f"generated, D = {d}", clusters(250, d, 3, apart=1.5)[0]) for d in (13, 20)]
+        cases += [("breast cancer, D = 30", load_breast_cancer().data)]
     show("Choosing among 14 families and K from 1 to 9", (_selection(*case) for case in cases))

@@ -14,7 +14,7 @@ import pandas as pd
 from sklearn import mixture
 
 import gmm_jax as gj
-from experiments.benchmarks.harness import Options, clock, clusters, race, show
+from experiments.benchmarks.harness import Options, clock, clusters, interleave, race, show
 from experiments.benchmarks.peers import sklearn_model
 from gmm_jax.cli import main
 from gmm_jax.estimator import GaussianMixture
@@ -85,7 +85,7 @@ def _uses(rows: int) -> Iterator[Case]:
             yield (
                 f"{method}, D = {dims}, K = {k}",
                 *(partial(getattr(m, method), x) for m in (fit, peer)),
-            )  # type: ignore[misc]
+            )
     yield "sample", partial(fit.sample, rows), partial(peer.sample, rows)
     ours = GaussianMixture(k, means_init=start.means, max_iter=3).fit(x[:5000])
     yield "estimator predict", partial(ours.predict, x), partial(peer.predict, x)
@@ -136,12 +136,14 @@ def _commands(rows: int) -> Iterator[Case]:
         )
 
 
-def _measure(ours: Work, theirs: Work | None, options: Options) -> dict[str, float]:
+def _measure(ours: Work, theirs: Work | None, options: Options, cold: bool) -> dict[str, float]:
+    if cold:
+        jax.clear_caches()
     if theirs is not None:
         return race(ours, theirs, options)
     return {
         "first call s": clock(ours),
-        "gmm-jax s": min(clock(ours) for _ in range(3)),
+        "gmm-jax s": interleave({"ours": partial(clock, ours)}, 3)["ours"],
         "×": float("inf"),
     }
 
@@ -153,11 +155,11 @@ def survey(options: Options) -> None:
         if options.quick
         else [(_fits, 10_007), (_uses, 100_003), (_commands, 20_011)]
     ):
-        small = [(name, _measure(*work, options)) for name, *work in cases(size)]
+        small = [(name, _measure(*work, options, cold=True)) for name, *work in cases(size)]
         large = (
             small
             if options.quick
-            else [(name, _measure(*work, options)) for name, *work in cases(10 * size)]
+            else [(name, _measure(*work, options, cold=False)) for name, *work in cases(10 * size)]
         )
         for (name, a), (_, b) in zip(small, large, strict=True):
             times = {

@@ -16,6 +16,8 @@ from gmm_jax.core.families import Family, axes_of, from_axes
 from gmm_jax.core.params import Params
 
 Vector = Float[Array, " coordinates"]
+# A turn is made in 2 ** this many parts, since one part would need infinite coordinates for 90°.
+HALVINGS = 3
 
 
 def join(logits: Array, means: Array, scales: Factors) -> Vector:
@@ -80,9 +82,11 @@ def decode_within(family: Family, anchor: Params, vector: Vector) -> Params:
     stiffness = aspect + 1 / aspect
     if family.equal_axes:
         stiffness = (each(anchor.weights, stiffness) * stiffness).sum(0)
-    turn = (shear - shear.mT) / stiffness + factors.identity(scales)
+    turn = (shear - shear.mT) / (2**HALVINGS * stiffness) + factors.identity(scales)
     # Orthonormalising the columns of I + (a skew matrix) gives a rotation.
     turn = linalg.product(turn, linalg.invert_lower(linalg.cholesky(factors.square(turn.mT))).mT)
+    for _ in range(HALVINGS):
+        turn = linalg.product(turn, turn)
     return replace(free, scales=from_axes(linalg.product(axes, turn), widths * jnp.exp(stretch)))
 
 

@@ -65,7 +65,7 @@ def _scarce_kinds(data: Dataset, index: Numbers, x: np.ndarray) -> list[Numbers]
         drawn = np.bincount(data.labels[index] + 1, minlength=data.labels.max() + 2)[1:]
         kinds += [np.flatnonzero(data.labels == label) for label in np.flatnonzero(drawn < ENOUGH)]
     some = x[:: len(x) // (2 * ENOUGH) + 1]
-    for j in np.flatnonzero((data.absent > 0) | (some == some[0]).all(0)):
+    for j in np.flatnonzero((data.absent > 0) | (some == some[0]).all(0)).tolist():
         cells = x[~np.isnan(x[:, j]), j]
         if len(cells) < min(ENOUGH, len(x) / 2):
             unusual[j] = np.nan

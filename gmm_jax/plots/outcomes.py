@@ -91,7 +91,7 @@ def endings(ax: Axes, study: Study) -> Axes:
 
 def profile(ax: Axes, table: pd.DataFrame | Study) -> Axes:
     """A `performance_profile`. Higher is better: the left edge shows speed, the right success."""
-    table = table if hasattr(table, "columns") else performance_profile(table)
+    table = performance_profile(table) if isinstance(table, Study) else table
     ratios, entries = np.append(table.index, max(table.index[-1] * 1.3, 2)), {}
     for i, (name, shares) in enumerate(table.items()):
         y = np.append(shares, shares.iloc[-1])

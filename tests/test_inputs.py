@@ -1,0 +1,55 @@
+"""Rows, weights and labels are matched as the user meant, or refused."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from reference import FAITHFUL
+
+import gmm_jax as gj
+from gmm_jax.data.checks import load
+
+
+def test_labels_know_every_spelling_of_missing():
+    spelled = np.array(["a", "b", "?", " N/A", "nan", "-1", "", "NULL"] * 34)
+    numbered = np.array([0, 1] + [-1] * 6)[np.arange(272) % 8]
+    np.testing.assert_array_equal(load(FAITHFUL, labels=spelled).labels, numbered)
+
+
+def test_tiny_weights_give_the_same_fit_or_are_refused():
+    fit = gj.fit(FAITHFUL, 2, weights=np.full(272, 1e-22))
+    assert (fit.status, round(fit.log_likelihood / 1e-22, 3)) == ("converged", -1130.264)
+    with pytest.raises(ValueError, match="largest weight is 1e-40"):
+        gj.fit(FAITHFUL, 2, weights=np.full(272, 1e-40))
+
+
+def test_a_record_array_is_matched_by_name():
+    frame = pd.DataFrame(FAITHFUL, columns=["a", "b"])
+    scores = gj.fit(frame, 2).score_samples(frame[["b", "a"]].to_records(index=False))
+    assert scores.sum() == pytest.approx(-1130.264, abs=1e-3)
+
+
+@pytest.mark.parametrize("option", ["weights", "labels", "by"])
+def test_a_series_in_another_order_than_the_frame_is_refused(option):
+    frame = pd.DataFrame(FAITHFUL, columns=["a", "b"])
+    fit = gj.fit_groups if option == "by" else gj.fit
+    with pytest.raises(ValueError, match="index in another order"):
+        fit(frame.sort_values("a"), 2, **{option: (frame["a"] > 3).astype(int)})
+
+
+def test_masked_labels_are_unknown_and_masked_weights_are_refused():
+    hidden, long = np.arange(272) % 2 == 0, (FAITHFUL[:, 0] > 3).astype(int)
+    fit = gj.fit(FAITHFUL, 2, labels=np.ma.array(long * ~hidden, mask=hidden))
+    np.testing.assert_allclose(fit.params.means[:, 0], [2.04, 4.29], atol=0.01)
+    with pytest.raises(ValueError, match="row 1 has nan"):
+        gj.fit(FAITHFUL, 2, weights=np.ma.array(long, mask=hidden))
+    with pytest.raises(ValueError, match='"none" could be a class'):
+        gj.fit(FAITHFUL, 2, labels=np.array(["none", "severe"])[long])
+
+
+def test_numbered_columns_in_another_order_are_not_guessed():
+    frame = pd.DataFrame(FAITHFUL)
+    for fitted, scored in (frame, frame[[1, 0]]), (frame[[1, 0]], frame):
+        with pytest.raises(ValueError, match="another order"):
+            gj.fit(fitted, 1).predict(scored)
+    with pytest.raises(ValueError, match="position and another's name"):
+        gj.fit(frame.set_axis([1, 2], axis=1), 1, columns=[1])
