@@ -188,3 +188,8 @@ def test_a_run_that_outlasts_a_call_keeps_climbing_to_the_optimum():
     assert fit.passes > 64 and np.diff(fit.trace.objective).min() > -1e-12
     more = gj.fit(rows, init=fit.params, solver="em", max_passes=1000, tol=0)
     assert more.log_likelihood - fit.log_likelihood < 1e-6 * len(rows)
+
+
+def test_a_column_with_few_values_is_named():
+    x = np.random.default_rng(0).normal(size=(300, 2)).round() % [9, 4]
+    assert 'Column "x2" has only 4' in gj.fit_groups(x, 1, np.arange(300) % 3).notes[-1]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -35,64 +35,99 @@ def lifts_squares(components: int, dims: int) -> bool:
 def lifted(g: Gaussians, dtype: Any, lanes: int = 1, summing: bool = False) -> Kernel:
     """Scores are linear in [1, x, xxᵀ], so one product scores and a second sums.
 
-    Where few factors would share the features for xxᵀ, that part is computed from x in bands.
     Accurate only where `Gaussians.reach` is small. ``lanes`` is the size of any `vmap` around it,
     and ``summing`` says that only the total of the rows' log-densities is wanted.
     """
-    (k, dims), whitening, centres = g.centres.shape, g.whitening, g.centres
-    white = factors.apply(whitening, centres)
-    constant = g.constants[:, None] - (white**2).sum(-1, keepdims=True) / 2
-    parts = [constant, factors.apply(factors.transpose(whitening), white)]
-    quadratic = -factors.square(factors.transpose(whitening)) / 2
-    diagonal, shared = factors.is_diagonal(whitening), len(whitening) < k
-    banded = not diagonal and (shared or not lifts_squares(lanes * k, dims))
-    # What is the same for all components leaves the responsibilities alone, and its total follows
-    # from the sums: a shared factor's part of the score, or all of a lone component's.
-    lone, tied = summing and k == 1, summing and banded and len(whitening) == 1
+    (k, dims), quadratic = g.centres.shape, -factors.square(factors.transpose(g.whitening)) / 2
+    linear = partial(_linear, g, dtype, lanes, summing)
+    if factors.is_diagonal(quadratic):
+        return linear(_squares(quadratic))
+    if len(quadratic) == k and lifts_squares(lanes * k, dims):
+        return linear(_products(quadratic))._replace(rereads=False)
+    return _banded(linear(_nothing(g)), g, quadratic, dtype, summing)
 
-    i, j = np.triu_indices(0 if diagonal or banded else dims)
-    if not banded:
-        parts.append(quadratic if diagonal else quadratic[:, i, j] * (2 - (i == j)))
+
+class _Lift(NamedTuple):
+    """What follows [1, x] among the features: its slopes, and Σ γ xxᵀ from its sums."""
+
+    features: Callable[[Chunk], Features]
+    slopes: Slopes
+    second: Callable[[Slopes], Factors]
+
+
+def _affine(x: Chunk, *more: Features) -> Features:
+    return jnp.concatenate([jnp.ones_like(x[:1]), x, *more])
+
+
+def _squares(quadratic: Factors) -> _Lift:
+    return _Lift(lambda x: _affine(x, x**2), quadratic, lambda sums: sums)
+
+
+def _products(quadratic: Factors) -> _Lift:
+    """The upper triangle of xxᵀ. Every feature is then a product of two entries of [1, x]."""
+    dims = quadratic.shape[1]
+    (left, right), (i, j) = np.triu_indices(dims + 1), np.triu_indices(dims)
+    place = np.zeros((dims, dims), int)
+    place[i, j] = place[j, i] = np.arange(len(i))
+
+    def features(x: Chunk) -> Features:
+        entries = _affine(x)
+        return entries[left] * entries[right]
+
+    return _Lift(features, quadratic[:, i, j] * (2 - (i == j)), lambda sums: sums[:, place])
+
+
+def _nothing(g: Gaussians) -> _Lift:
+    return _Lift(_affine, g.centres[:, :0], lambda sums: jnp.zeros_like(g.whitening))
+
+
+def _linear(g: Gaussians, dtype: Any, lanes: int, summing: bool, lift: _Lift) -> Kernel:
+    (k, dims), centres = g.centres.shape, g.centres
+    white = factors.apply(g.whitening, centres)
+    constant = g.constants[:, None] - (white**2).sum(-1, keepdims=True) / 2
+    parts = [constant, factors.apply(factors.transpose(g.whitening), white), lift.slopes]
     natural = jnp.concatenate(parts, 1)
-    tall = lanes * k > natural.shape[1]
-    slopes, bands = natural.astype(dtype), _Bands(whitening.astype(dtype)) if banded else None
+    slopes, tall = natural.astype(dtype), lanes * k > natural.shape[1]
+    # A lone component's score leaves the responsibilities alone, and its total is in the sums.
+    lone = summing and k == 1
 
     def score(x: Chunk, some: Some = None) -> tuple[Scores, Callable[[Scores], Any]]:
-        features = jnp.concatenate([jnp.ones_like(x[:1]), x, *[x**2] * diagonal])
-        if len(i):
-            # Each feature is a product of two entries of [1, x].
-            left, right = np.r_[np.zeros(dims + 1, int), i + 1], np.r_[np.arange(dims + 1), j + 1]
-            features = features[left] * features[right]
+        features = lift.features(x)
         scores = jnp.zeros_like(x[:1]) if lone else _scores(slopes, features, some)
-        if bands and not tied:
-            scores -= bands.norms(x) / 2
+        return scores, partial(_sums, slopes, features, some, tall)
 
-        def sums(r: Scores) -> Any:
-            linear = _sums(slopes, features, some, tall, r)
-            return linear, bands and bands.scatter(x, down(jnp.add, r)[None] if shared else r)
-
-        return scores, sums
-
-    def omitted(totals: Any) -> Any:
-        total = (natural[0] * totals[0].ravel()).sum() if lone else 0
-        return total + ((quadratic * bands.join(totals[1])).sum() if bands and tied else 0)
-
-    def finish(totals: Any) -> Moments:
-        sums = totals[0] if tall else totals[0].T
-        counts, first = sums[:, 0], sums[:, 1 : dims + 1]
-        if bands:
-            second = bands.join(totals[1])
-        elif diagonal:
-            second = sums[:, dims + 1 :]
-        else:
-            place = np.zeros((dims, dims), int)
-            place[i, j] = place[j, i] = np.arange(len(i)) + dims + 1
-            second = sums[:, place]
+    def finish(totals: Array) -> Moments:
+        sums = totals if tall else totals.T
+        counts, first, second = sums[:, 0], sums[:, 1 : dims + 1], lift.second(sums[:, dims + 1 :])
         moved = first - counts[:, None] * centres
         second -= factors.outer(first, centres, second) + factors.outer(centres, moved, second)
         return counts, moved, second
 
-    return Kernel(score, finish, omitted, rereads=banded or diagonal)
+    return Kernel(score, finish, lambda totals: (natural[0] * totals.ravel()).sum() if lone else 0)
+
+
+def _banded(linear: Kernel, g: Gaussians, quadratic: Factors, dtype: Any, summing: bool) -> Kernel:
+    """Where few factors would share the features for xxᵀ, add that part from x, in bands."""
+    bands, shared = _Bands(g.whitening.astype(dtype)), len(quadratic) < len(g.centres)
+    # A factor common to all components leaves the responsibilities alone: see `Kernel.omitted`.
+    common = summing and len(quadratic) == 1
+
+    def score(x: Chunk, some: Some = None) -> tuple[Scores, Callable[[Scores], Any]]:
+        scores, sums = linear.score(x, some)
+        return (
+            scores if common else scores - bands.norms(x) / 2,
+            lambda r: (sums(r), bands.scatter(x, down(jnp.add, r)[None] if shared else r)),
+        )
+
+    def finish(totals: Any) -> Moments:
+        counts, moved, second = linear.finish(totals[0])
+        return counts, moved, second + bands.join(totals[1])
+
+    def omitted(totals: Any) -> Any:
+        rest = (quadratic * bands.join(totals[1])).sum() if common else 0
+        return linear.omitted(totals[0]) + rest
+
+    return Kernel(score, finish, omitted)
 
 
 def spherical(g: Gaussians, dtype: Any, lanes: int = 1) -> Kernel:
@@ -105,7 +140,7 @@ def spherical(g: Gaussians, dtype: Any, lanes: int = 1) -> Kernel:
 
     def score(x: Chunk, some: Some = None) -> tuple[Scores, Callable[[Scores], Any]]:
         lengths = reduce(jnp.add, ((x[a : a + BAND] ** 2).sum(0) for a in range(0, dims, BAND)))
-        features = jnp.concatenate([jnp.ones_like(x[:1]), x, lengths[None]])
+        features = _affine(x, lengths[None])
         return _scores(slopes, features, some), partial(_sums, slopes, features, some, tall)
 
     def finish(totals: Any) -> Moments:

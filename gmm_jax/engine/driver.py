@@ -74,20 +74,31 @@ def drive(source: Source, tasks: Task, schedule: Schedule, watch: Watch | None =
         return _Driver(source, tasks, schedule).finish(watch or Watch())
 
 
+def _must_split(source: Source, schedule: Schedule, in_order: bool) -> bool:
+    """Whether the host adds up each pass from pieces."""
+    if not in_order:
+        return schedule.split or source.streamed or source.distributed or len(source.spans) != 1
+    if source.streamed or source.distributed:
+        raise ValueError(
+            "minibatches, optimisers that call value_fn, groups and the bootstrap need the "
+            "data in one process's memory; use a full-batch solver, or load fewer rows"
+        )
+    return False
+
+
 class _Driver:
-    """Holds all runs on the host, and sends the unfinished ones to the device in batches."""
+    """Holds all runs on the host, and sends the unfinished ones to the device in batches.
+
+    A ``hands_on`` solver makes passes itself. Work that picks among the rows needs them
+    ``in_order``, as one array. ``rungs`` has each run's place on the schedule's ladder of kernels,
+    and ``wasted`` is the estimated time that idle lanes have cost.
+    """
 
     def __init__(self, source: Source, tasks: Task, schedule: Schedule) -> None:
         solver = pick(tasks.solver, 0)
         self.hands_on = bool(getattr(solver, "needs_data", bool)())
         self.in_order = self.hands_on or bool(getattr(solver, "batch_size", None) or tasks.own)
-        if self.in_order and (source.streamed or source.distributed):
-            raise ValueError(
-                "minibatches, optimisers that call value_fn, groups and the bootstrap need the "
-                "data in one process's memory; use a full-batch solver, or load fewer rows"
-            )
-        scattered = source.streamed or source.distributed or len(source.spans) != 1
-        self.split = not self.in_order and (schedule.split or scattered)
+        self.split = _must_split(source, schedule, self.in_order)
         self.source, self.schedule = source, schedule
         self.mesh = None if self.in_order else source.mesh
         # Programs that exchange sums between devices must be launched in one order.
@@ -99,9 +110,13 @@ class _Driver:
         self.depth = 1 if self.split else schedule.depth
         self.wasted, self.rungs = np.zeros(()), np.zeros(count, int)
         self.trace, self.lengths = np.full((count, 32, 3), np.nan), np.zeros(count, int)
-        forgets = schedule.forgets and isinstance(solver, Guarded) and not self.split
-        rough = bool(np.all(tasks.rules.rough_start))
         self._tasks = Bundle.of(tasks)
+        forgets = schedule.forgets and isinstance(solver, Guarded) and not self.split
+        self._set_up(tasks, forgets)
+
+    def _set_up(self, tasks: Task, forgets: bool) -> None:
+        """Put every run at its start. One that ``forgets`` gets its solver's state in each call."""
+        rough = bool(np.all(tasks.rules.rough_start))
         if not forgets or (tasks.model.family.constrained and not rough):
             self._tasks, self._runs = self._begin(rough)
             tasks = self._tasks.open()

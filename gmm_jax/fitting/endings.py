@@ -11,6 +11,7 @@ from gmm_jax.data.output import plural
 from gmm_jax.engine.driver import Outcome
 from gmm_jax.engine.runtime import pick
 from gmm_jax.engine.tasks import fewest_rows
+from gmm_jax.fitting.ground import only
 from gmm_jax.fitting.problem import Problem
 from gmm_jax.fitting.result import Fit, Trace
 from gmm_jax.fitting.scoring import column_precisions, score
@@ -58,7 +59,7 @@ def to_fit(problem: Problem, outcome: Outcome, run: int, solver: str, ordered: b
         )
     notes = [*data.notes, *(flat.notes if flat else ())]
     cause = explain_collapse(problem, pick(outcome.params, run)) if one.collapsed else ""
-    notes += [] if "--drop" in cause else problem.ground.coarse_notes
+    notes += [] if "--drop" in cause else problem.ground.notes
     notes += [cause] * bool(cause)
     if status in ENDINGS:
         notes.append(ENDINGS[status])
@@ -96,7 +97,8 @@ def explain_collapse(problem: Problem, params: Params) -> str:
     if rows.min() >= needed + 1 and thinness.max() > 0.5 and distinct <= max(20, len(cells) // 10):
         name = data.table.listed(column)
         return (
-            f"{head} on to a value of column {name}, which has {ground.only(distinct)}. "
+            f"{head} on to a value of column {name}, which has "
+            f"{only(distinct, ground.sample.whole)}. "
             f"Leave it out with --drop {name} (drop=), or use fewer components."
         )
     if rows.sum() < problem.k * (needed + 1):

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
 from gmm_jax.core.families import Family
 from gmm_jax.data import limits
@@ -13,6 +14,7 @@ from gmm_jax.data.output import plural
 from gmm_jax.data.sampling import Sample
 from gmm_jax.data.scaling import Scaling
 from gmm_jax.data.sources import Source
+from gmm_jax.data.tables import Table
 from gmm_jax.engine.runtime import widest
 from gmm_jax.engine.schedule import Precision
 
@@ -47,26 +49,9 @@ class Ground:
             tiled=self.tiled,
         )
 
-    def only(self, count: int) -> str:
-        return f"only {plural(count, 'distinct value')}{' in a sample' * (not self.sample.whole)}"
-
     @cached_property
-    def coarse_notes(self) -> tuple[str, ...]:
-        """A warning for each column with so few values that it acts as a label."""
-        x, notes = self.sample.x, []
-        some = np.sort(x[:: len(x) // 64 + 1], 0)
-        for j in np.flatnonzero((np.diff(some, axis=0) > 0).sum(0) < FEW_VALUES):
-            if (
-                1
-                < (count := len(np.unique(x[~np.isnan(x[:, j]), j])))
-                <= min(FEW_VALUES, len(x) / 5)
-            ):
-                name = self.data.table.listed(j)
-                notes.append(
-                    f"Column {name} has {self.only(count)}, so components may follow "
-                    f"it. If it is not a measurement, leave it out with --drop {name} (drop=)."
-                )
-        return tuple(notes[:5])
+    def notes(self) -> list[str]:
+        return coarse_notes(self.data.table, self.sample.x, self.sample.whole)
 
     @cached_property
     def source(self) -> Source:
@@ -79,6 +64,23 @@ class Ground:
             return self.source
         x, weights, labels, _ = self.sample
         return self._source(x.astype(self.data.values.dtype), weights, labels, shared=False)
+
+
+def only(count: int, whole: bool) -> str:
+    return f"only {plural(count, 'distinct value')}{'' if whole else ' in a sample'}"
+
+
+def coarse_notes(table: Table, x: Float[np.ndarray, "rows dims"], whole: bool) -> list[str]:
+    """A warning for each column with so few values among the rows ``x`` that it acts as a label."""
+    some, notes = np.sort(x[:: len(x) // 64 + 1], 0), []
+    for j in np.flatnonzero((np.diff(some, axis=0) > 0).sum(0) < FEW_VALUES):
+        count, name = len(np.unique(x[~np.isnan(x[:, j]), j])), table.listed(j)
+        if 1 < count <= min(FEW_VALUES, len(x) / 5):
+            notes.append(
+                f"Column {name} has {only(count, whole)}, so components may follow it. If it is "
+                f"not a measurement, leave it out with --drop {name} (drop=)."
+            )
+    return notes[:5]
 
 
 def choose_precision(data: Dataset, dtype: Any) -> Precision:

@@ -86,26 +86,33 @@ class Fit:
             table = by_name_or_place(lambda names: read_table(x, columns=names), self.columns)
         else:
             table = read_table(x)
-        picked = " ".join(self.columns[:10]) + " ..." * (len(self.columns) > 10)
-        way_out = f"pick them with --columns {picked}, or read_table(x, columns=fit.columns)."
-        if table.values.shape[1] != len(self.columns):
-            raise ValueError(
-                f"the model has {len(self.columns)} columns, but the data has "
-                f"{table.values.shape[1]}. A single row needs shape (1, {len(self.columns)})."
-                + f" If the fit left some out, {way_out}"
-                * (not self.named)
-            )
-        framed = is_frame(x)
-        ours, theirs = (
-            [f"x{int(name) + 1}" if framed and name.isdecimal() else name for name in names]
-            for names in (self.columns, table.columns)
+        self._check_order(table, framed=is_frame(x))
+        return table
+
+    def _check_order(self, table: Table, framed: bool) -> None:
+        """Columns that are matched by position must be as many, and not known to be reordered."""
+        count, picked = len(self.columns), " ".join(self.columns[:10])
+        way_out = (
+            f"pick them with --columns {picked}{' ...' * (count > 10)}, or "
+            "read_table(x, columns=fit.columns)."
         )
-        if (framed or not self.named) and ours != theirs and {*ours} == {*theirs}:
+        if len(table.columns) != count:
+            hint = "" if self.named else f" If the fit left some out, {way_out}"
+            raise ValueError(
+                f"the model has {count} columns, but the data has {len(table.columns)}. "
+                f"A single row needs shape (1, {count}).{hint}"
+            )
+
+        def places(names: tuple[str, ...]) -> list[str]:
+            # A frame calls its unnamed columns 0, 1, 2, where we say x1, x2, x3.
+            return [f"x{int(name) + 1}" if framed and name.isdecimal() else name for name in names]
+
+        ours, theirs = places(self.columns), places(table.columns)
+        if (framed or not self.named) and ours != theirs and set(ours) == set(theirs):
             raise ValueError(
                 "these columns have no names, and may be in another order than the model's. "
                 f"If they are as in the fit's data, {way_out}"
             )
-        return table
 
     def predict(self, x: Any) -> Int[np.ndarray, " rows"]:
         """Each row's most probable component."""

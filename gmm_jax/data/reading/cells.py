@@ -11,7 +11,16 @@ from jaxtyping import Bool, Float
 MISSING = frozenset({"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "-nan", "null", "none"}) | {
     *("missing", "\\n", ".", "?", "-", "--", "–", "—")
 }
-TOTALS = ("total", "totals", "subtotal", "sub-total", "sub total", "grand total")
+TOTALS = (
+    "total",
+    "totals",
+    "subtotal",
+    "sub-total",
+    "sub total",
+    "grand total",
+    "subtotals",
+    "grand totals",
+)
 UNITS = "[kmcnµμ]?(m|g|s|l|v|w|a|j|n|pa|hz|mol)|h|hr|min|sec|yr|in|ft|lbs?|ppm|ppb|mph|deg"
 
 

@@ -17,6 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gmm_jax.data.names import quoted
+from gmm_jax.data.reading.cells import TOTALS
 from gmm_jax.data.reading.delimited import find_separator, plain_numbers, read_regular, reader
 from gmm_jax.data.reading.layout import Layout, Row, find_layout, is_number, is_remark
 
@@ -24,7 +25,7 @@ BLOCK_CHARS = 4 * 2**20
 BLOCK_CELLS = 2**18
 HEAD_LINES = 200
 FOOT_LINES = 12
-_is_summary = re.compile(r"(grand |sub)?(totals?|sum|mean|average):?", re.I).fullmatch
+SUMMARIES = {*TOTALS, "sum", "mean", "average", "grand mean"}
 _is_statistic = re.compile(r"(median|m(in|ax)(imum)?|count|sd|std\.? ?(dev)?):?", re.I).fullmatch
 
 Record = tuple[int, Row]  # A line number, and the cells that begin on that line.
@@ -177,7 +178,8 @@ class Sheet:
             labels = [
                 cell
                 for column, cell in zip(table.columns, row, strict=True)
-                if _is_summary(cell.strip()) and pc.sum(pc.equal(column, cell)).as_py() == 1
+                if cell.strip().lower().rstrip(":") in SUMMARIES
+                and pc.sum(pc.equal(column, cell)).as_py() == 1
             ]
             if labels:
                 end, label = at, labels[0]

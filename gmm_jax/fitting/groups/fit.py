@@ -17,7 +17,7 @@ from gmm_jax.engine.progress import Progress
 from gmm_jax.engine.runtime import precision
 from gmm_jax.engine.tasks import Budget, fewest_rows
 from gmm_jax.fitting.fit import fit
-from gmm_jax.fitting.ground import check_size, choose_precision
+from gmm_jax.fitting.ground import SAMPLE_ROWS, check_size, choose_precision, coarse_notes
 from gmm_jax.fitting.groups.batch import GroupBatch
 from gmm_jax.fitting.result import Fit
 
@@ -120,6 +120,8 @@ def fit_groups(
     notes = [f"No fit for group {listed(some)}: {why}." for why, some in reasons.items()]
     if not fits:
         raise ValueError(f"no group could be fitted. {' '.join(notes[:3] or data.notes)}")
+    step = len(data.values) // SAMPLE_ROWS + 1
+    notes += coarse_notes(data.table, data.values[::step], whole=step == 1)
     return Groups(
         {names[i]: fits[i] for i in sorted(fits)},
         {names[i]: failed[i] for i in sorted(failed)},
