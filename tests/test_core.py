@@ -232,6 +232,13 @@ def test_float32_responsibilities_hold_in_any_units_and_at_any_distance(unit):
     assert gj.responsibilities(params, jnp.array([1e36])).sum() == pytest.approx(1)
 
 
+def test_each_column_has_a_range_of_its_own():
+    means, scales = jnp.array([[1e12, 0], [2e12, 1e-6]]), jnp.array([[1e11, 1e-6]] * 2)
+    params, x = gj.Params(jnp.zeros(2), means, scales), jnp.array([[1e12, 0], [1e12, 1e14]])
+    assert gj.responsibilities(params, x * jnp.array([1, 1e16])).sum() == pytest.approx(2)
+    assert np.isfinite(gj.e_step(params, x, jnp.array([1, 0])).log_likelihood)
+
+
 def test_a_wild_row_has_no_likelihood_unless_its_weight_is_zero():
     params = jax.tree.map(jnp.asarray, random_mixture(np.random.default_rng(0), 3, 2))
     x = jnp.array([[0, 1], [1, 0], [1e20, 0], [np.nan, np.inf]])
@@ -250,6 +257,15 @@ def test_statistics_from_other_parameters_add_to_the_pooled_moments(layout):
     np.testing.assert_allclose(new.means, shares.T @ x / shares.sum(0)[:, None], atol=1e-9)
     spread = np.einsum("nk,nkd->d", shares, (x[:, None] - new.means) ** 2) / len(x)
     np.testing.assert_allclose(new.weights @ new.covariances.diagonal(0, 1, 2), spread, rtol=1e-9)
+
+
+def test_statistics_add_in_stacks_and_from_zeros():
+    params = jax.tree.map(jnp.asarray, random_mixture(np.random.default_rng(0), 3, 2))
+    x = np.random.default_rng(1).normal(size=(2, 40, 2))
+    each = jax.vmap(gj.e_step, (None, 0))
+    whole = each(params, x)
+    total = jax.tree.map(jnp.zeros_like, whole) + each(params, x[:, :9]) + each(params, x[:, 9:])
+    np.testing.assert_allclose(ravel_pytree(total)[0], ravel_pytree(whole)[0], 1e-4, 1e-4)
 
 
 def test_sixteen_bit_parameters_are_sampled_by_their_weights():

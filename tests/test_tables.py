@@ -2,6 +2,7 @@ import gzip
 import io
 import subprocess
 import sys
+from itertools import product
 
 import numpy as np
 import openpyxl
@@ -374,14 +375,23 @@ def test_a_header_of_wavelengths_is_a_header(write, axis, scale):
     assert ",".join(table.columns) == axis
 
 
-@pytest.mark.parametrize("top", ["sample,450,520", f"sample,{HEADER}\nnm,450,520"])
+@pytest.mark.parametrize("top", ["sample,450,520", "sample,light,light\nnm,450,520"])
 def test_a_row_that_is_a_header_of_numbers_or_an_outlier_is_refused(write, top):
     with pytest.raises(ValueError, match=r"450, 520.*header of numbers or a far outlier"):
         read_table(write(each("a,{},{}.5", top)))
 
 
-def test_an_outlier_under_a_header_is_data(write):
-    assert read_table(write(with_line(2, "450.0,520"))).values[0].tolist() == [450, 520]
+def test_orderly_or_outlying_first_rows_are_data(write):
+    rng = np.random.default_rng(0)
+    rising = pd.DataFrame(rng.uniform(1, 2, (200, 8)).cumsum(1), columns=list("abcdefgh"))
+    by_cluster = pd.DataFrame(rng.normal([1, 3, 5, 7], 0.3, (200, 4)))
+    by_cluster[100:] += 10
+    outlier = pd.DataFrame(np.r_[[[40.7, -74.1]], rng.normal([34, -118], 0.1, (99, 2))])
+    for frame in rising, by_cluster, outlier:
+        for header, index in product([True, False], repeat=2):
+            text = frame.add_prefix("c").to_csv(header=header, index=index)
+            assert_array_equal(read_table(write(text)).values, frame)
+    assert read_table(write(with_line(2, "450,520"))).values[0].tolist() == [450, 520]
 
 
 def test_a_name_that_begins_like_a_comment_can_be_asked_for(write):

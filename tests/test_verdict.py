@@ -108,7 +108,7 @@ def test_false_wins_among_equal_noisy_solvers_stay_within_the_stated_rate():
 
 def test_wins_by_a_rivals_failure_are_told_apart_from_leads():
     verdict, pairs = judge(a=runs(0.5), b=runs([-np.inf] * 9 + [0] + [0.5] * 22))
-    assert "10 of 32 starts (9 where b failed, and 1 typically by 0.5 a row;" in str(verdict)
+    assert "10 of 32 starts (9 where b failed, and 1 by 0.5 a row;" in str(verdict)
     assert pairs.loc[0, ["a_failed", "b_failed", "both_failed"]].tolist() == [0, 9, 0]
 
 

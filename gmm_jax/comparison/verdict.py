@@ -81,7 +81,7 @@ def _how(pair: Any) -> str:
         detail = f"sooner in {faster} of {sum(ties)} ties{rest}"
         return f"matched {other} in {_times(pair.by)} fewer passes ({detail})"
     failed = pair.b_failed if order == 1 else pair.a_failed
-    size = f"typically by {pair.by:.2g} a row"
+    size = f"{'typically ' * int(higher - failed > 1)}by {pair.by:.2g} a row"
     if failed == higher:
         size = f"where {other} failed"
     elif failed:
@@ -117,12 +117,12 @@ def _no_difference(names: Sequence[str], pairs: pd.DataFrame) -> str:
         )
     if (telling := starts - pairs["both_failed"].min()) < needed:
         return (
-            f"Too few sound fits to tell {listed(names)} apart: a verdict needs at least {needed} "
-            f"starts that give one, and {telling} of {starts} did."
+            f"Too few sound fits to tell {listed(names)} apart: a verdict needs {needed} starts "
+            f"from which one of a pair is sound, and no pair had more than {telling}."
         )
     if (pairs["level"] - pairs["both_failed"]).mean() < telling / 2:
         reason = (
-            f"they mostly end in different places, but over {starts} starts none ended higher "
+            f"they seldom end level, but over {starts} starts none ended higher "
             "more often than chance allows"
         )
     elif pairs[["higher", "lower", "faster", "slower"]].to_numpy().any():

@@ -16,25 +16,30 @@ from gmm_jax.core.missing import complete
 Scorer = Callable[[Chunk], Scores]
 
 
-def range_limit(g: Gaussians) -> Float[Array, ""]:
-    """A size of cell far beyond the mixture, yet far short of where a square would overflow."""
-    g = lax.stop_gradient(g)
+def range_limits(g: Gaussians) -> Float[Array, " dims"]:
+    """Sizes of cell far beyond the mixture, yet far short of where a square would overflow."""
+    g, largest = lax.stop_gradient(g), float(jnp.finfo(g.centres.dtype).max)
     sharpness = jnp.abs(factors.diagonal(g.whitening))
-    extent = (jnp.abs(g.centres) + 1 / sharpness).max()
-    safe = float(jnp.finfo(extent.dtype).max) ** 0.5 / jnp.maximum(sharpness.max(), 1)
-    return jnp.maximum(jnp.sqrt(extent) * jnp.sqrt(safe), 1e3 * extent)
+    extent = (jnp.abs(g.centres) + 1 / sharpness).max(0)
+    safe = largest**0.5 / jnp.maximum(sharpness.max(0), 1)
+    return jnp.maximum(jnp.sqrt(extent) * jnp.sqrt(safe), 1e3 * jnp.minimum(extent, largest / 1e6))
+
+
+def _excess(x: Chunk, g: Gaussians) -> Float[Array, " rows"]:
+    """How many times its `range_limits` each row reaches."""
+    sizes = jnp.where(jnp.isnan(x), 0, jnp.abs(lax.stop_gradient(x)))
+    return (sizes * (1 / range_limits(g))[:, None]).max(0).astype(x.dtype)
 
 
 def _within_range(x: Chunk, g: Gaussians) -> Chunk:
     """Pull rows in along their direction until their squares cannot overflow."""
-    size, limit = jnp.where(jnp.isnan(x), 0, jnp.abs(x)).max(0), range_limit(g)
-    return x * lax.stop_gradient(limit / jnp.maximum(size, limit))
+    return x * (1 / jnp.maximum(_excess(x, g), 1))
 
 
 def log_density(score: Scorer, x: Chunk, g: Gaussians, gaps: int) -> Float[Array, " rows"]:
     top, _, total = normalise(score(x))
     log_p = top + jnp.log(total)
-    overflowed = jnp.abs(x).max(0) > range_limit(g)
+    overflowed = _excess(x, g) > 1
     return jnp.where(jnp.isnan(log_p) & overflowed, -jnp.inf, log_p)
 
 

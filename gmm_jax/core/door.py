@@ -28,8 +28,8 @@ def _check(name: str, value: Any, kind: type) -> None:
         raise ValueError(f"{name} must be {kind.__name__}, not {type(value).__name__}{hint}")
     params: Any = getattr(value, "params", value)
     logits, means, scales = map(np.shape, (params.logits, params.means, params.scales))
-    layouts = [means, (*means, *means[-1:]), (1, *2 * means[-1:])]
-    if len(means) != 2 or logits != means[:1] or scales not in layouts:
+    k, dims = means if len(means) == 2 else (None, None)
+    if logits != (k,) or scales not in [(k, dims), (k, dims, dims), (1, dims, dims)]:
         raise ValueError(
             "expected logits (K,), means (K, D) and scales (K, D, D), (1, D, D) or (K, D), but the "
             f"shapes are {logits}, {means}, {scales}. For a stack of mixtures, use jax.vmap."

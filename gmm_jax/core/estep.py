@@ -17,7 +17,7 @@ from gmm_jax.core.kernels import Chunk, Gaussians, Kernel, Scores, Some, down
 from gmm_jax.core.lifted import lifted, spherical
 from gmm_jax.core.missing import marginalising
 from gmm_jax.core.params import Params
-from gmm_jax.core.pytree import pytree, static
+from gmm_jax.core.pytree import choose, pytree, static
 from gmm_jax.core.skipping import among_near
 
 
@@ -58,13 +58,21 @@ class Stats:
         return replace(self, params=params, first=first, second=self.scatter_about(params.means))
 
     def __add__(self, other: "Stats") -> "Stats":
-        if other.params is not self.params:
-            other = public(Stats.recentred)(other, self.params)
-        return Stats(self.params, *map(operator.add, self.sums, other.sums))
+        if other.params is self.params:
+            return Stats(self.params, *map(operator.add, self.sums, other.sums))
+        return jax.vmap(operator.add)(self, other) if self.counts.ndim > 1 else _joined(self, other)
 
     def __radd__(self, zero: int) -> "Stats":
         """For `sum`."""
         return self if zero == 0 else NotImplemented
+
+
+@public
+def _joined(stats: Stats, other: Stats) -> Stats:
+    # A running total may begin as all zeros, its parameters too.
+    theirs = replace(other.params, family=stats.params.family)
+    params = choose(stats.counts.sum() > 0, stats.params, theirs)
+    return stats.recentred(params) + other.recentred(params)
 
 
 @pytree

@@ -43,8 +43,9 @@ def _with_best_kernel(
     rows = Rows(x, 0, len(x), jnp.zeros_like(middle), jnp.ones_like(middle), weights)
     fast, exact = (shape.plan(lifted, x.dtype.name, len(x)) for lifted in (True, False))
     moved = replace(g, centres=g.centres - middle)
+    can_square = jnp.isfinite(density.range_limits(moved) ** 2).all()
     return lax.cond(
-        fast.trusts(moved.reach().max()) & jnp.isfinite(density.range_limit(moved) ** 2),
+        fast.trusts(moved.reach().max()) & can_square,
         lambda: run(moved, replace(rows, shift=middle), fast),
         lambda: run(g, rows, exact),
     )
@@ -83,12 +84,12 @@ def e_step(
     weights = None if weights is None else jnp.asarray(weights)
     if weights is not None and weights.shape != (len(x),):
         raise ValueError(f"expected {len(x)} weights, one a row, but the shape is {weights.shape}")
-    limit = density.range_limit(Gaussians.of(params))
+    limits = density.range_limits(Gaussians.of(params))
     if weights is not None:
         # Weight 0 must silence a row however wild it is, and 0 × inf would not.
-        x = jnp.where((weights[:, None] != 0) | (jnp.abs(x) < limit), x, params.means[0])
+        x = jnp.where((weights[:, None] != 0) | (jnp.abs(x) < limits), x, params.means[0])
     total, *sums = _with_best_kernel(sweep, params, x, weights)
-    overflowed = lax.cond(jnp.isnan(total), lambda: jnp.abs(x).max() > limit, lambda: False)
+    overflowed = lax.cond(jnp.isnan(total), lambda: (jnp.abs(x) > limits).any(), lambda: False)
     return Stats(params, jnp.where(overflowed, -jnp.inf, total), *sums)
 
 

@@ -61,7 +61,7 @@ def assignments(
 def paths(ax: Axes, models: Sequence[Fit | Params], x: Any = None, columns: Any = None) -> Axes:
     """The last of ``models`` over the points, and the path that each mean took from the first.
     In one dimension, the means against the step."""
-    limits.instance("models", models, Sequence)
+    limits.instance("models", models, Sequence, np.ndarray)
     steps = [params_of(model).means for model in models]
     if len({means.shape for means in steps}) != 1:
         raise ValueError("paths needs one or more models, all with the same components and columns")

@@ -1,6 +1,6 @@
 """Colours that colour-blind readers can tell apart, and labels that show names as typed."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -34,6 +34,12 @@ def label(name: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
 
 
+def labels(names: Collection[str], most: int) -> list[str]:
+    """Shortened only if they stay distinct."""
+    short = [label(name, most) for name in names]
+    return short if len(set(short)) == len(set(names)) else list(map(printable, names))
+
+
 def dress(ax: Axes, x: str = "", y: str = "", grid: str | None = "both") -> Axes:
     ax.set_xlabel(label(x, 56), parse_math=False)
     ax.set_ylabel(label(y, 56), parse_math=False)
@@ -60,15 +66,15 @@ def legend(ax: Axes, entries: dict[str, Any], above: bool = False, **options: An
         options |= {"ncols": max(int(ax.bbox.width / ax.figure.dpi / 1.15), 1)}
         options |= {"columnspacing": 1, "handlelength": 1, "handletextpad": 0.4}
     if entries:
-        labels = [label(name, 32) for name in entries]
-        box = ax.legend(list(entries.values()), labels, frameon=False, fontsize="small", **options)
+        names = labels(entries, 32)
+        box = ax.legend(list(entries.values()), names, frameon=False, fontsize="small", **options)
         for text in box.get_texts():
             text.set_parse_math(False)
 
 
 def name_rows(ax: Axes, names: Sequence[str]) -> None:
     """Label rows 0, 1, … from the top."""
-    ax.set_yticks(range(len(names)), [label(name, 44) for name in names], parse_math=False)
+    ax.set_yticks(range(len(names)), labels(names, 44), parse_math=False)
     ax.set_ylim(max(len(names), 1) - 0.5, -0.5)
     ax.tick_params(axis="y", length=0)
     ax.spines["left"].set_visible(False)

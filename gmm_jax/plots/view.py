@@ -63,7 +63,8 @@ def params_of(model: Fit | Params) -> Params:
 def rows_of(model: Fit | Params, x: Any, weights: Any = None) -> tuple[Table, np.ndarray | None]:
     """The model's columns of ``x``, and the rows' weights: as given, or from a named column."""
     if isinstance(weights, str):
-        x = read_table(x, weights=weights)
+        columns = model.columns if isinstance(model, Fit) and model.named else None
+        x = read_table(x, columns=columns, weights=weights)
         weights = x.extras[weights]
     table = model.table(x) if isinstance(model, Fit) else read_table(x)
     if table.values.shape[1] != (dims := params_of(model).means.shape[1]):

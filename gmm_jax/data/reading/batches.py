@@ -18,6 +18,8 @@ from gmm_jax.data.output import OTHER_FORMATS, is_parquet, printable
 from gmm_jax.data.reading.cells import Notation
 from gmm_jax.data.reading.sheets import Sheet
 
+ROW_LENGTHS = range(2, 256)
+
 
 @dataclass
 class Batch:
@@ -108,8 +110,8 @@ def _not_single_rows(parts: Iterable[Any]) -> Iterator[Any]:
     lengths = set()
     for count, part in enumerate(parts):
         plain = isinstance(part, list | tuple) and all(map(np.isscalar, part[:1]))
-        lengths.add(len(part) if plain or getattr(part, "ndim", 2) == 1 else 0)
-        if len(lengths) == 1 and 1 < max(lengths) < 256 and count > max(*lengths, 16):
+        lengths.add(length := len(part) if plain or getattr(part, "ndim", 2) == 1 else 1)
+        if len(lengths) == 1 and length in ROW_LENGTHS and count > max(length, 16):
             raise ValueError(
                 "The function yields vectors, which could be rows or pieces of one column. "
                 "Yield batches with two axes: rows by columns."

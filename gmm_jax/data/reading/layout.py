@@ -40,13 +40,12 @@ def find_layout(head: list[Row]) -> Layout:
 
     layout = Layout([""] * width, 0, 0)
     if above := _above_the_data(rows, body, numeric):
-        top, units = _header_and_units(rows, above, width, len(numeric))
+        top, units = _header_and_units(rows, above, width, lone=len(numeric) == 1)
         start = (top if units is None else units) + 1
         data = [row for i, row in rows.items() if i >= start and len(row) == width]
         header = _header(rows[top], data or body, 0 in numeric)
         layout = Layout(header, top, start, units) if header else Layout([""] * width, start, start)
-    data = [row for i, row in rows.items() if i >= layout.start and len(row) == width]
-    return layout._replace(doubt=_may_be_a_header(data, numeric, any(layout.header)))
+    return _with_header_of_numbers(layout, rows, numeric)
 
 
 def _body(rows: list[Row]) -> list[Row]:
@@ -80,7 +79,7 @@ def _above_the_data(rows: dict[int, Row], body: list[Row], numeric: list[int]) -
 
 
 def _header_and_units(
-    rows: dict[int, Row], above_data: list[int], width: int, numeric: int
+    rows: dict[int, Row], above_data: list[int], width: int, lone: bool
 ) -> tuple[int, int | None]:
     """The last of those rows is the header, unless it is units or a row above has more names."""
     top, units = above_data[-1], None
@@ -90,8 +89,8 @@ def _header_and_units(
             break
         if top == above_data[-1] and _are_units(lower) and len(upper) >= len(lower):
             top, units = above, top
-        # With a single numeric column, a dirty first cell looks just like a header.
-        elif len(set(upper)) > len(set(lower)) - (numeric == 1 and above == top - 1):
+        # With a lone numeric column, a dirty first cell looks just like a header.
+        elif len(set(upper)) > len(set(lower)) - (lone and above == top - 1):
             if len(rows[above]) != width and len(rows[top]) == width:
                 break
             top = above
@@ -144,11 +143,6 @@ def _is_axis(row: Row, body: list[Row]) -> bool:
     below = [cell for other in others for cell in other]
     if not cells or not below:
         return False
-    if len(cells) > 3 and _in_order(cells) and all(len(other) == len(cells) for other in others):
-        # A row of data is this orderly by chance, and this unlike the rest, next to never.
-        unlike = len(cells) > 7 and len(others) > 7 and not any(map(_in_order, others))
-        if unlike or _far_from(cells, others):
-            return True
     if not row[0] and _counts(row[1:]) and _counts([other[0] for other in body]):
         return True
     if not _counts(cells):
@@ -163,13 +157,27 @@ def _is_axis(row: Row, body: list[Row]) -> bool:
     return False
 
 
-def _may_be_a_header(data: list[Row], numeric: list[int], headed: bool) -> bool:
-    """Whether the first row would be an outlier in every column, and looks like wavelengths."""
-    if len(data) < 2 or len(numeric) < 2:
-        return False
-    first, *others = ([row[j] for j in numeric] for row in data)
+def _with_header_of_numbers(layout: Layout, rows: dict[int, Row], numeric: list[int]) -> Layout:
+    """Test whether the first row of data is an axis, such as wavelengths, and not data."""
+    data = {i: row for i, row in rows.items() if i >= layout.start and len(row) > numeric[-1]}
+    names = [name for name in layout.header if name]
+    spanning = len(set(names)) < len(numeric) - 1 or len(set(names)) < len(names)
+    if len(data) < 10 or (names and not spanning):
+        return layout
+    top, measured = (
+        min(data),
+        [j for j in numeric if not _counts([r[j] for r in data.values()][1:])],
+    )
+    first, *others = ([row[j] for j in measured] for row in data.values())
+    if not _in_order(first):
+        return layout
+    far = _far_from(first, others)
+    # A row of data is this orderly by chance, and this unlike the rest, next to never.
+    sure = (len(first) > 3 and far) or (len(first) > 7 and not any(map(_in_order, others)))
+    if sure and not names:
+        return Layout(data[top], top, top + 1)
     whole = _counts(first) and not any(all(map(str.isdecimal, other)) for other in others)
-    return (whole or not headed) and _in_order(first) and _far_from(first, others)
+    return layout._replace(doubt=sure or (far and whole))
 
 
 def _values(cells: Iterable[str]) -> list[float]:
