@@ -142,15 +142,27 @@ def _cross_validated(
 ) -> list[float]:  # fmt: skip
     """−2 × each model's held-out log-likelihood. Rows have one weight to train, one to score."""
     held_out: dict[tuple[str, int], list[float]] = {(fit.family, fit.k): [] for fit in fits}
-    fold = np.random.default_rng(seed).permutation(len(trained)) % FOLDS
     slots = max(fit.k for fit in fits)
-    for out in (fold == i for i in range(FOLDS)):
-        unseen = replace(table, values=table.values[out])
-        for fit in refit(checks.check(replace(table, values=table.values[~out]), trained[~out])):
+    for share in _fold_shares(trained, np.random.default_rng(seed)):
+        out, rest = share > 0, share < 1
+        unseen, weights = replace(table, values=table.values[out]), (scored * share)[out]
+        seen = checks.check(
+            replace(table, values=table.values[rest]), (trained * (1 - share))[rest]
+        )
+        for fit in refit(seen):
             if fit.status == "interrupted":
                 raise KeyboardInterrupt
-            held_out[fit.family, fit.k].append(scored[out] @ _row_scores(fit, unseen, slots)[:, 0])
+            held_out[fit.family, fit.k].append(weights @ _row_scores(fit, unseen, slots)[:, 0])
     return [-2 * sum(parts) if len(parts) == FOLDS else np.inf for parts in held_out.values()]
+
+
+def _fold_shares(
+    weights: Float[np.ndarray, " rows"], rng: np.random.Generator
+) -> Float[np.ndarray, "folds rows"]:
+    """How much of each row each fold holds out. The copies of a repeated row go their own ways."""
+    first = rng.permutation(len(weights)) % FOLDS == np.arange(FOLDS)[:, None]
+    copies = np.where((weights % 1 == 0) & (weights < 2**53), weights, 1).astype(int)
+    return (first + rng.multinomial(copies - 1, np.full(FOLDS, 1 / FOLDS)).T) / copies
 
 
 def _row_scores(fit: Fit, table: Table, slots: int) -> np.ndarray:

@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from reference import assert_same_mixture, groups, log_density, thirds
+from reference import assert_same_mixture, groups, log_density, moments_of, thirds
 
 import gmm_jax as gj
-from gmm_jax.data import blocks, limits, sources
+from gmm_jax.data import blocks, limits, sampling, sources
 from gmm_jax.data.checks import load
 from gmm_jax.data.reading import spool
 from gmm_jax.engine import schedule
@@ -185,3 +185,20 @@ def test_a_pass_split_between_threads_takes_the_same_steps(monkeypatch):
     monkeypatch.setattr(schedule, "LONGEST_CALL", 1e-5)
     assert Problem.of(load(x), 3).schedule(1).split
     assert_same_mixture(gj.fit(x, 3, **options).params, whole.params, 1e-11)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_few_gross_outliers_among_many_rows_get_their_own_component(seed):
+    rng = np.random.default_rng(seed)
+    x, truth = groups(rng, [[0, 0], [8, 0], [0, 8], [-9999, 0]], [100_000] * 3 + [8])
+    best = log_density(moments_of(x, truth), x).sum()
+    assert gj.fit(x, 4).log_likelihood > best - 1
+
+
+def test_scarce_rows_weigh_what_they_stand_for_though_their_kinds_overlap():
+    rng = np.random.default_rng(0)
+    x = np.c_[rng.normal(size=200_000), np.full((200_000, 10), np.nan)]
+    x[:300, 1:] = np.where(rng.random((300, 10)) < 0.9, rng.normal(size=(300, 10)), np.nan)
+    sample = sampling.draw(load(x), 2**14)
+    assert sample.weights[~np.isnan(sample.x[:, 1:]).all(1)].sum() == pytest.approx(300)
+    assert sample.weights.sum() == pytest.approx(len(x), rel=1e-3)

@@ -100,3 +100,13 @@ def test_compare_does_not_go_on_from_an_interrupted_choice_of_k(monkeypatch):
     interrupt_on_call(monkeypatch, 2)
     with pytest.raises(KeyboardInterrupt):
         gj.compare(X, solvers=["em"], seeds=2)
+
+
+def test_a_shared_covariance_can_grow_from_one_component():
+    fit = gj.fit(gj.dataset("faithful"), family="tied")
+    assert (fit.k, round(fit.bic, 1)) == (3, 2314.3)  # As in mclust.
+
+
+def test_cross_validation_holds_out_the_copies_of_a_row_apart():
+    x = np.r_[np.random.default_rng(0).normal(size=(200, 2)), np.full((9, 2), -9999)]
+    assert gj.select(x, [1, 2], families="tied", criterion="cv").best.k == 2

@@ -7,7 +7,7 @@ import numpy as np
 
 from gmm_jax.comparison.arena import Arena
 from gmm_jax.core import density
-from gmm_jax.data import blocks, checks, sampling
+from gmm_jax.data import checks, sampling
 from gmm_jax.engine.runtime import pick
 from gmm_jax.engine.tasks import Budget
 from gmm_jax.fitting.ground import sample_size
@@ -25,9 +25,7 @@ class Split:
     def __init__(self, arena: Arena, share: float, options: dict[str, Any]) -> None:
         problem, data = arena.problem, arena.problem.ground.data
         size, length = sample_size(data, problem.k), len(data.values)
-        index = np.arange(length) if length <= size else sampling.spaced(length, size)
-        x = blocks.take(data.values, index)
-        weights = np.ones(len(x)) if data.weights is None else data.weights[index]
+        index, weights, x = sampling.chosen_rows(data, size)
         used = np.flatnonzero((weights > 0) & ~np.isnan(x).all(1))
         order = np.random.default_rng([arena.seed, 0, 1]).permutation(used)
         test, train = map(np.sort, np.split(order, [round(share * len(order))]))
@@ -36,8 +34,11 @@ class Split:
         self.rows = {"trained": len(train), "held_out": len(test)}
         self.table, self.weights = replace(data.table, values=x[test], extras={}), weights[test]
 
-        extras = (a if a is None else a[index[train]] for a in (data.weights, data.labels))
-        part = checks.check(replace(self.table, values=x[train]), *extras)
+        plain = data.weights is None and (weights == 1).all()
+        labels = None if data.labels is None else data.labels[index[train]]
+        part = checks.check(
+            replace(self.table, values=x[train]), None if plain else weights[train], labels
+        )
         smaller = Problem.of(part, problem.k, **options)
         alike = length <= size and smaller.shape == problem.shape
         schedule = arena.schedule if alike else smaller.schedule(RUNS)

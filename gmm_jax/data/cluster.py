@@ -27,6 +27,14 @@ def gather(array: np.ndarray) -> np.ndarray:
         ) from error
 
 
+def joined(array: np.ndarray) -> np.ndarray:
+    """Every process's rows, one after another. They may differ in number."""
+    if not (lengths := gather(np.array([len(array)]))[:, 0]).any():
+        return array
+    parts = gather(np.pad(array, [(0, lengths.max() - len(array)), (0, 0)]))
+    return np.concatenate([part[:length] for part, length in zip(parts, lengths, strict=True)])
+
+
 def total(array: np.ndarray) -> np.ndarray:
     """The sum over processes, added in the same order on each so that they stay in step."""
     return array if jax.process_count() == 1 else gather(array).sum(0)

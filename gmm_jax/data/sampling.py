@@ -7,10 +7,7 @@ from jaxtyping import Float, Int
 
 from gmm_jax.data import blocks
 from gmm_jax.data.checks import Dataset
-
-Numbers = Int[np.ndarray, " rows"]
-# The rows that a sample should have of each label, and with a cell of each column.
-ENOUGH = 64
+from gmm_jax.data.scarce import ENOUGH, Numbers, scarce_kinds
 
 
 class Sample(NamedTuple):
@@ -57,63 +54,39 @@ def thinned(
     return z.take(at, 0), counts / favour[at]
 
 
-def _scarce_kinds(data: Dataset, index: Numbers, x: np.ndarray) -> list[Numbers]:
-    """The rows of each kind that the choice ``index``, whose cells are ``x``, nearly misses: those
-    with a label, with a cell in a mostly empty column, or with another value in a level one."""
-    kinds, unusual = [], {}
-    if data.labels is not None:
-        drawn = np.bincount(data.labels[index] + 1, minlength=data.labels.max() + 2)[1:]
-        kinds += [np.flatnonzero(data.labels == label) for label in np.flatnonzero(drawn < ENOUGH)]
-    some = x[:: len(x) // (2 * ENOUGH) + 1]
-    for j in np.flatnonzero((data.absent > 0) | (some == some[0]).all(0)).tolist():
-        cells = x[~np.isnan(x[:, j]), j]
-        if len(cells) < min(ENOUGH, len(x) / 2):
-            unusual[j] = np.nan
-        elif (cells == cells[0]).all():
-            unusual[j] = cells[0]
-    found: dict[int, list[Numbers]] = {j: [] for j in unusual}
-    for span, block in blocks.walk(data.values, range(len(data.values) if unusual else 0)):
-        for j, usual in unusual.items():
-            cells = block[:, j]
-            found[j].append(span.start + np.flatnonzero((cells != usual) & ~np.isnan(cells)))
-    kinds += map(np.concatenate, found.values())
-    if data.weights is not None:
-        kinds = [rows[data.weights[rows] > 0] for rows in kinds]
-    return [rows for rows in kinds if len(rows)]
+def chosen_rows(data: Dataset, size: int) -> tuple[Numbers, Float[np.ndarray, " rows"], np.ndarray]:
+    """All rows if there are at most ``size``, else a choice by row number across the table.
 
-
-def _with_scarce(
-    data: Dataset, index: Numbers, kinds: list[Numbers]
-) -> tuple[Numbers, Float[np.ndarray, " rows"]]:
-    """Rows and weights, with each kind drawn apart and weighing its true share of the sample."""
-    common, quota = index[~np.isin(index, np.concatenate(kinds))], len(index) // len(kinds) + 2
-    rows, weights = [common], [np.ones(len(common))]
+    Returns their numbers, weights and cells. Scarce kinds of row are drawn apart, and weights are
+    then the counts of rows that each stands for.
+    """
+    length = len(data.values)
+    if length <= size:
+        weights = np.ones(length) if data.weights is None else data.weights
+        return np.arange(length), weights, np.asarray(data.values)
+    index = spaced(length if data.weights is None else data.weights, size)
+    if not (kinds := scarce_kinds(data, index, x := blocks.take(data.values, index))):
+        return index, np.ones(size), x
+    common, most = (
+        index[~np.isin(index, np.concatenate(kinds))],
+        min(size // len(kinds) + 2, ENOUGH),
+    )
+    parts = [(common, np.full(len(common), data.total / size))]
     for kind in kinds:
         own = np.ones(len(kind)) if data.weights is None else data.weights[kind]
-        count = min(ENOUGH, quota)
-        at = np.arange(len(kind)) if len(kind) <= count else spaced(own, count)
-        shares = own if len(kind) <= count else np.full(count, own.sum() / count)
-        new = ~np.isin(kind[at], np.concatenate(rows))
-        rows.append(kind[at][new])
-        weights.append(shares[new] * len(index) / data.total)
-    order = np.argsort(index := np.concatenate(rows))
-    return index[order], np.concatenate(weights)[order]
+        if len(kind) > most:
+            kind, own = kind[spaced(own, most)], np.full(most, own.sum() / most)
+        parts.append((kind, own))
+    index, weights = map(np.concatenate, zip(*parts, strict=True))
+    order = np.argsort(index, kind="stable")
+    counts = weights[order] * data.count / data.total
+    return index[order], counts, blocks.take(data.values, index[order])
 
 
 def draw(data: Dataset, size: int) -> Sample:
-    """All rows if there are at most ``size``, else a choice by row number across the table."""
-    length = len(data.values)
-    if whole := length <= size:
-        index = np.arange(length)
-        weights = np.ones(length) if data.weights is None else data.weights
-    else:
-        index = spaced(length if data.weights is None else data.weights, size)
-        weights = np.ones(size)
-    x = blocks.take(data.values, index)
-    if not whole and (kinds := _scarce_kinds(data, index, x)):
-        index, weights = _with_scarce(data, index, kinds)
-        x = blocks.take(data.values, index)
-    x = x.astype(float, copy=False)
+    """`chosen_rows`, with equal ones merged."""
+    (index, weights, x), length = chosen_rows(data, size), len(data.values)
+    x, whole = x.astype(float, copy=False), length <= size
     labels = np.zeros(len(x), np.int32) if data.labels is None else data.labels[index]
     if len(x) > data.rows or (not whole and data.rows < length):
         used = (weights > 0) & ~np.isnan(x).all(1)

@@ -102,7 +102,7 @@ class _Sequel:
             point, ended = pick(run.params, 0), run.status[0] in ("converged", "degenerate")
             if not ended or (idle := _idle_component(self.problem, point)) is None:
                 break
-            moves = Moves.of(self.problem, point, np.random.default_rng(self.seed))
+            moves = Moves(self.problem, point, np.random.default_rng(self.seed))
             moved = self.carry_on(run, moves.propose(1, 0, idle)[0])
             if run.sound[0] and not (moved.sound[0] and moved.objective[0] > run.objective[0]):
                 return run.cut_short() if moved.interrupted else run, repaired

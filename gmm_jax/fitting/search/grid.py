@@ -165,7 +165,7 @@ class Grid:
                 and np.isfinite(self.score(i - 1))
                 and self._claim(self.best[i - 1], i - 1, i)
             ):
-                points.append(Moves.of(problem, pick(self.best[i - 1].params, 0), rng).grow())
+                points.append(Moves(problem, pick(self.best[i - 1].params, 0), rng).grow())
             return _once(stack([self.best[i].params, *points]), against(self.best[i], TRIAL))
 
         if not self.interrupted:

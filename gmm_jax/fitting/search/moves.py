@@ -35,12 +35,13 @@ class Move(NamedTuple):
 
 
 class Moves:
-    """The moves from one mixture, judged on standardised rows ``z``."""
+    """The moves from one mixture, judged on some of the problem's sample."""
 
-    def __init__(
-        self, params: Params, z: np.ndarray, weights: np.ndarray, rng: np.random.Generator
-    ) -> None:
-        self.params, self.rng, self.diagonal = params, rng, params.scales.ndim == 2
+    def __init__(self, problem: Problem, params: Params, rng: np.random.Generator) -> None:
+        ground, rows = problem.ground, max(2048, len(params.logits) * max(48, 16 * problem.dims))
+        z, weights = thinned(ground.scaling.z, ground.sample.weights, rows, problem.singletons)
+        self.params, self.rng = params, rng
+        self.diagonal, self.shared = (problem.family.layout == a for a in ("diagonal", "shared"))
         self._rows, columns = (z, weights / weights.sum()), np.ascontiguousarray(z.T)
 
         def squares(some: slice) -> np.ndarray:
@@ -50,13 +51,6 @@ class Moves:
         spans = blocks.spans(range(len(params.means)), max(2**20 // z.size, 1))
         found = responsibilities(params, np.concatenate([*map(squares, spans)]))
         self._gamma, self._scores, self._log_density = found
-
-    @classmethod
-    def of(cls, problem: Problem, point: Params, rng: np.random.Generator) -> "Moves":
-        """Judged on some of the problem's sample."""
-        ground, rows = problem.ground, max(2048, len(point.logits) * max(48, 16 * problem.dims))
-        z, weights = thinned(ground.scaling.z, ground.sample.weights, rows, problem.singletons)
-        return cls(point, z, weights, rng)
 
     @cached_property
     def _drawn(self) -> tuple[Int[np.ndarray, "components drawn"], White]:
@@ -112,7 +106,7 @@ class Moves:
         return log_weight + np.log(splits.shares[component, way]), means, scales
 
     def apply(self, moves: list[Move]) -> Params:
-        params, shared = self.params, len(self.params.scales) < len(self.params.logits)
+        params, shared = self.params, self.shared
         at = np.arange(max(len(params.logits), *(move.removed + 1 for move in moves)))
         logits, means = (
             params.log_weights.take(at, mode="clip"),
@@ -184,7 +178,7 @@ class Moves:
 
     def propose(self, count: int, tried: int, doomed: np.ndarray | None = None) -> list[Params]:
         """``count`` moves, the most promising first, leaving out the ``tried`` before them."""
-        loss, (k, dims) = self.removals.loss.copy(), self.params.means.shape
+        loss, dims = self.removals.loss.copy(), self.params.means.shape[1]
         if doomed is not None:
             loss[doomed] = -np.inf
         cheap = self.removals._replace(loss=loss).candidates()
@@ -197,7 +191,7 @@ class Moves:
             rank = min(turn, (turn + FIRST_FEW) // 2)
             by_chance = (turn > FIRST_FEW and turn % 2) or rank >= len(plans)
             chosen.append([self._at_random(cheap)] if by_chance else plans[rank])
-        if tried and len(self.params.scales) == k and dims <= LOCAL_DIMS:
+        if tried and not self.shared and dims <= LOCAL_DIMS:
             return [*map(self.apply, chosen[:-1]), self.plant(cheap[0])]
         return [self.apply(plan) for plan in chosen]
 

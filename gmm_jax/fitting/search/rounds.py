@@ -117,8 +117,9 @@ def looks_right(problem: Problem, moves: Moves, needed: bool) -> bool:
 
 
 def _rows(problem: Problem) -> float:
-    weights = problem.ground.sample.weights
-    return max(weights.sum(), len(weights))
+    """How many rows' worth of evidence the sample holds."""
+    ground = problem.ground
+    return ground.data.count if ground.sample.whole else len(ground.sample.x)
 
 
 def _has_spare(problem: Problem, moves: Moves) -> bool:
@@ -157,7 +158,7 @@ def explore(problem: Problem, seed: int, best: Outcome | None = None) -> Search:
         if not np.isfinite(best.objective[0]):
             return
         point = pick(best.params, 0)
-        moves = moves or Moves.of(problem, point, rng)
+        moves = moves or Moves(problem, point, rng)
         if best.sound[0] and is_settled(best, moves):
             return
         doomed = None if best.sound[0] else suspects(problem, point)
