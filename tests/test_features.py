@@ -206,3 +206,18 @@ def test_only_covariances_of_the_family_can_be_fixed(family):
     inside = gj.fit(IRIS, init=outside, family=family, max_passes=3).params
     held = gj.fit(IRIS, init=inside, fixed="covariances", family=family, max_passes=3).params
     np.testing.assert_allclose(held.covariances, inside.covariances, atol=1e-8)
+
+
+def test_a_free_component_can_collapse_beside_a_fixed_one():
+    x, means = np.r_[FAITHFUL, [[8, 20]] * 10], [[2, 55], [4.5, 80], [8, 20]]
+    start = gj.Params.from_moments([0.3, 0.6, 0.1], means, [np.diag([0.1, 30])] * 3)
+    assert [gj.fit(x, init=start, fixed=[k]).sound for k in (0, 2)] == [False, True]
+
+
+def test_the_default_prior_copes_with_collinear_columns_and_few_rows():
+    plain, summed = (
+        gj.fit(x, 2, prior=gj.Prior()) for x in (FAITHFUL, np.c_[FAITHFUL, FAITHFUL.sum(1)])
+    )
+    assert summed.status == "converged"
+    assert_same_mixture(gj.marginal(summed.params, [0, 1]), plain.params, 1e-4)
+    assert gj.fit(IRIS[::40], 1, prior=gj.Prior()).status == "converged"

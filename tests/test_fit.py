@@ -254,3 +254,11 @@ def test_float32_passes_lose_nothing_to_a_large_mean(stored):
     for fit in gj.fit(x, 2, dtype="float32"), gj.fit_groups(x, 2, [0] * 272, dtype="float32")[0]:
         assert fit.log_likelihood == pytest.approx(best, abs=2e-3)
         assert log_density(fit.params, x.astype(float)).sum() == pytest.approx(best, abs=2e-3)
+
+
+def test_a_value_that_stretches_a_component_is_named():
+    x = FAITHFUL.copy()
+    x[7, 1] = -9999
+    assert any(
+        '"x2" has a few values far from the rest, such as -9999' in n for n in gj.fit(x, 2).notes
+    )

@@ -156,3 +156,11 @@ def test_small_eigenproblems_match_lapack(dims, seed):
         ((axes * values[:, None]) @ axes.mT - a).max(1) / size, 0, atol=1e-13
     )
     np.testing.assert_allclose(axes @ axes.mT - np.eye(dims), 0, atol=1e-13)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_repeated_eigenvalues_are_found(dtype):
+    values = 1 + np.indices([3] * 5, dtype).reshape(5, -1).T
+    with jax.enable_x64():
+        found = linalg.eigh(values[..., None] * np.eye(5, dtype=dtype))[0]
+    np.testing.assert_allclose(found, np.sort(values), rtol=1e-5)

@@ -100,7 +100,9 @@ def _orthogonalise(a: Float[Array, "dims dims stack"]) -> Array:
         pp, qq, pq = ((u * v).sum(1, keepdims=True) for u, v in [(p, p), (q, q), (p, q)])
         skewed = jnp.abs(pq) > info.eps**0.75 * jnp.sqrt(pp) * jnp.sqrt(qq)
         gap, pq = (pp - qq) / (2 * (pp + qq)), pq / (pp + qq)
-        tangent = pq / (gap + jnp.where(gap < 0, -1, 1) * (jnp.sqrt(gap**2 + pq**2) + info.tiny))
+        # XLA may multiply the divisors together, where `tiny` itself would vanish.
+        radius = jnp.sqrt(gap**2 + pq**2) + info.tiny**0.5
+        tangent = pq / (gap + jnp.where(gap < 0, -radius, radius))
         cosine = lax.rsqrt(1 + tangent**2)
         p, q = cosine * (p + tangent * q), cosine * (q - tangent * p)
         # All rows but the first move round, so that every two meet. Convergence is quadratic.

@@ -53,7 +53,7 @@ class Rules:
 
     max_passes: Float[Any, ""]
     tol: Float[Any, ""]
-    floor: Float[Any, " dims"]
+    floor: Float[Any, "*components dims"]
     fewest: Float[Any, ""]
     unit: Float[Any, ""]
     stop_on_collapse: Bool[Any, ""]

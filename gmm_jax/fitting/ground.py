@@ -20,6 +20,8 @@ from gmm_jax.engine.schedule import Precision
 
 SAMPLE_ROWS = 2**15
 FEW_VALUES = 6
+# In standard deviations.
+FAR = 10
 SURVEY_ROWS = 2**11
 
 
@@ -51,7 +53,23 @@ class Ground:
 
     @cached_property
     def notes(self) -> list[str]:
-        return coarse_notes(self.data.table, self.sample.x, self.sample.whole)
+        coarse = coarse_notes(self.data.table, self.sample.x, self.sample.whole)
+        return coarse + self._far_value_notes()
+
+    def _far_value_notes(self) -> list[str]:
+        """Too few rows for a component of their own stretch another, however far off they are."""
+        squares, weights, notes = self.scaling.z.T**2, self.sample.weights, []
+        sums, columns = squares @ weights, np.arange(self.sample.x.shape[1])[self.scaling.kept]
+        far = FAR**2 * sums / weights.sum()
+        for j in np.flatnonzero(squares.max(1) > far):
+            if (squares[j] * (squares[j] > far[j])) @ weights > 0.9 * sums[j]:
+                value = self.sample.x[squares[j].argmax(), columns[j]]
+                notes.append(
+                    f"Column {self.data.table.listed(columns[j])} has a few values far from the "
+                    f"rest, such as {value:.6g}, which sway the fit. If they are mistakes or stand "
+                    "for missing cells, empty them."
+                )
+        return notes[:5]
 
     @cached_property
     def source(self) -> Source:

@@ -67,6 +67,8 @@ def conjugate(
         z, rows = scaling.z, max(weights.sum(), len(weights), 2)
         weighted = z * (weights / weights.sum() * rows / (rows - 1))[:, None]
         scatter = (weighted * z).sum(0) if diagonal else weighted.T @ z
+        if len(z) <= dims and not diagonal:
+            scatter = np.diag(scatter.diagonal())  # As in mclust: so few rows leave it singular.
         scatter = scatter / (1 if variational else k ** (2 / dims))
         scatter = (scatter + (scaling.guard if diagonal else np.diag(scaling.guard)))[None]
     else:

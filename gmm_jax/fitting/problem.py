@@ -70,7 +70,9 @@ class Problem:
             if needs_starts or prior
             else max(SURVEY_ROWS, 4 * k, 2 * data.values.shape[1]),
         )
-        plain = prior is None and fixed is None and ridge is None
+        # Columns can be set aside unless the user has said something about each.
+        stated = fixed, ridge, prior and prior.mean, prior and prior.covariance
+        plain = all(part is None for part in stated)
         distinct = len(sample.x)
         if distinct < k and not (sample.whole or needs_starts):
             distinct = len(sampling.draw(data, sample_size(data, k)).x)
@@ -104,11 +106,6 @@ class Problem:
     def variational(self) -> bool:
         return self.prior is not None and self.prior.variational
 
-    @property
-    def singletons(self) -> bool:
-        """Whether one outlier can be a sound component. If left out, it widens all the others."""
-        return fewest_rows(self.family, self.dims) == 1
-
     @precision()
     def starts(
         self,
@@ -130,7 +127,7 @@ class Problem:
             if init == "random-responsibilities":
                 raise ValueError("known labels need kmeans++ or random-rows starts")
         rows = max(rows or 2**14, 16 * self.k, 2 * self.k * self.dims)
-        z, weights = sampling.thinned(z, weights, rows, far=self.singletons)
+        z, weights = sampling.thinned(z, weights, rows, far=True)
 
         def copies(a: Any, count: int) -> Any:
             return None if a is None else np.broadcast_to(a, (count, *a.shape))
@@ -216,7 +213,7 @@ class Problem:
         bounded = (
             self.prior or self.ridge or (self.fixed is not None and self.fixed.covariances.all())
         )
-        floor = scaled.floor * (1 if self.fixed is None or not self.fixed.covariances.any() else 0)
+        floor = scaled.floor * (1 if self.fixed is None else ~self.fixed.covariances[:, None])
         rules = budget.rules(floor, 0 if bounded else fewest_rows(family, self.dims), unit)
         # The kernel for spheres cannot score a start of another shape.
         rough &= family.constrained and not self.shape.spherical

@@ -39,7 +39,7 @@ class Moves:
 
     def __init__(self, problem: Problem, params: Params, rng: np.random.Generator) -> None:
         ground, rows = problem.ground, max(2048, len(params.logits) * max(48, 16 * problem.dims))
-        z, weights = thinned(ground.scaling.z, ground.sample.weights, rows, problem.singletons)
+        z, weights = thinned(ground.scaling.z, ground.sample.weights, rows, far=True)
         self.params, self.rng = params, rng
         self.diagonal, self.shared = (problem.family.layout == a for a in ("diagonal", "shared"))
         self._rows, columns = (z, weights / weights.sum()), np.ascontiguousarray(z.T)
