@@ -1,11 +1,12 @@
 """`select`: choose the number of components and the covariance family."""
 
+import math
 import numbers
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -97,9 +98,10 @@ def select(
     if data.values.shape[1] == 1:
         names = _one_of_each_volume(names, prior is not None)
     sample = sampling.draw(data, SAMPLE_ROWS)
-    if criterion == "cv" and len(sample.x) < 2 * FOLDS:
-        raise ValueError(f"cross-validation needs at least {2 * FOLDS} distinct rows")
-
+    table = Table(sample.x, data.table.columns)
+    # The sample stands for all the rows, at the total weight that BIC uses.
+    weight = sample.weights * data.count / sample.weights.sum()
+    folds = _folds(sample, table, weight, ks[0], seed) if criterion == "cv" else []
     settings = "select", ks, names, seed, budget, prior, str(dtype)
     saved = None if checkpoint is None else Checkpoint(checkpoint, data, settings)
     grid = partial(
@@ -108,19 +110,16 @@ def select(
     )  # fmt: skip
     with Progress(progress) as shown:
         fits = grid(data, watch=Watch(shown, saved))
-        # The sample stands for all the rows, at the total weight that BIC uses.
-        weight = sample.weights * data.count / sample.weights.sum()
-        table = Table(sample.x, data.table.columns)
         slots = max(fit.k for fit in fits)
         scores = {
             "bic": [fit.bic for fit in fits],
             "aic": [fit.aic for fit in fits],
             "icl": [fit.bic - 2 * weight @ _row_scores(fit, table, slots)[:, 1] for fit in fits],
         }
-        if criterion == "cv" and all(fit.status != "interrupted" for fit in fits):
+        if folds and all(fit.status != "interrupted" for fit in fits):
             refit = partial(grid, watch=Watch(shown))
             try:
-                scores["cv"] = _cross_validated(fits, refit, table, sample.weights, weight, seed)
+                scores["cv"] = _cross_validated(fits, refit, folds)
             except KeyboardInterrupt:
                 fits = [replace(fit, status="interrupted") for fit in fits]
     criterion = criterion if criterion in scores else "bic"
@@ -136,33 +135,46 @@ def _one_of_each_volume(names: list[str], prior: bool) -> list[str]:
     return list(kinds.values())
 
 
+class Fold(NamedTuple):
+    seen: checks.Dataset
+    unseen: Table
+    weights: Float[np.ndarray, " unseen"]
+
+
+def _folds(
+    sample: sampling.Sample, table: Table, scored: Float[np.ndarray, " rows"], k: int, seed: int
+) -> list[Fold]:
+    """Copies of a row are dealt to the folds one by one. ``scored`` weighs the held-out rows."""
+    if len(sample.x) < (needed := max(2 * FOLDS, math.ceil(k * FOLDS / (FOLDS - 1)))):
+        raise ValueError(f"cross-validation needs at least {needed} distinct rows")
+    rng, copies = np.random.default_rng(seed), np.minimum(sample.copies, 2**53).astype(int)
+    first = rng.permutation(len(copies)) % FOLDS == np.arange(FOLDS)[:, None]
+    folds = []
+    for share in (first + rng.multinomial(copies - 1, np.full(FOLDS, 1 / FOLDS)).T) / copies:
+        out, rest = share > 0, share < 1
+        try:
+            seen = checks.part_of(table, rest, (sample.weights * (1 - share))[rest])
+        except ValueError as error:
+            raise ValueError(
+                f"in one fold of cross-validation, {str(error).rstrip('.')}. Leave the column out, "
+                "or use another criterion."
+            ) from None
+        folds.append(Fold(seen, replace(table, values=table.values[out]), (scored * share)[out]))
+    return folds
+
+
 def _cross_validated(
-    fits: list[Fit], refit: Callable[[checks.Dataset], list[Fit]], table: Table,
-    trained: Float[np.ndarray, " rows"], scored: Float[np.ndarray, " rows"], seed: int,
-) -> list[float]:  # fmt: skip
-    """−2 × each model's held-out log-likelihood. Rows have one weight to train, one to score."""
+    fits: list[Fit], refit: Callable[[checks.Dataset], list[Fit]], folds: list[Fold]
+) -> list[float]:
+    """−2 × each model's held-out log-likelihood."""
     held_out: dict[tuple[str, int], list[float]] = {(fit.family, fit.k): [] for fit in fits}
     slots = max(fit.k for fit in fits)
-    for share in _fold_shares(trained, np.random.default_rng(seed)):
-        out, rest = share > 0, share < 1
-        unseen, weights = replace(table, values=table.values[out]), (scored * share)[out]
-        seen = checks.check(
-            replace(table, values=table.values[rest]), (trained * (1 - share))[rest]
-        )
+    for seen, unseen, weights in folds:
         for fit in refit(seen):
             if fit.status == "interrupted":
                 raise KeyboardInterrupt
             held_out[fit.family, fit.k].append(weights @ _row_scores(fit, unseen, slots)[:, 0])
     return [-2 * sum(parts) if len(parts) == FOLDS else np.inf for parts in held_out.values()]
-
-
-def _fold_shares(
-    weights: Float[np.ndarray, " rows"], rng: np.random.Generator
-) -> Float[np.ndarray, "folds rows"]:
-    """How much of each row each fold holds out. The copies of a repeated row go their own ways."""
-    first = rng.permutation(len(weights)) % FOLDS == np.arange(FOLDS)[:, None]
-    copies = np.where((weights % 1 == 0) & (weights < 2**53), weights, 1).astype(int)
-    return (first + rng.multinomial(copies - 1, np.full(FOLDS, 1 / FOLDS)).T) / copies
 
 
 def _row_scores(fit: Fit, table: Table, slots: int) -> np.ndarray:

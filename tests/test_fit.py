@@ -262,3 +262,9 @@ def test_a_value_that_stretches_a_component_is_named():
     assert any(
         '"x2" has a few values far from the rest, such as -9999' in n for n in gj.fit(x, 2).notes
     )
+
+
+def test_a_total_that_gaps_keep_in_the_model_is_named():
+    x = np.c_[FAITHFUL, FAITHFUL.sum(1)]
+    x[0, 0] = np.nan
+    assert 'Leave it out with --drop "x3"' in gj.fit(x, 1).notes[-1]

@@ -202,3 +202,13 @@ def test_scarce_rows_weigh_what_they_stand_for_though_their_kinds_overlap():
     sample = sampling.draw(load(x), 2**14)
     assert sample.weights[~np.isnan(sample.x[:, 1:]).all(1)].sum() == pytest.approx(300)
     assert sample.weights.sum() == pytest.approx(len(x), rel=1e-3)
+
+
+def test_a_sample_counts_each_row_once_and_empty_rows_for_nothing():
+    x = np.random.default_rng(0).standard_t(2, (2**17, 2))
+    x[np.arange(len(x)) % 10 > 0] = np.nan
+    sample = sampling.draw(load(x), 2**15)
+    assert sample.weights.sum() == pytest.approx(len(x) / 10, rel=0.05)
+    assert set(sample.copies) == {1}
+    index, _ = sampling.chosen_rows(load(x, weights=1.0 * (np.arange(len(x)) % 400 == 0)), 2**15)
+    assert index.tolist() == list(range(0, len(x), 400))

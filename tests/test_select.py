@@ -110,3 +110,9 @@ def test_a_shared_covariance_can_grow_from_one_component():
 def test_cross_validation_holds_out_the_copies_of_a_row_apart():
     x = np.r_[np.random.default_rng(0).normal(size=(200, 2)), np.full((9, 2), -9999)]
     assert gj.select(x, [1, 2], families="tied", criterion="cv").best.k == 2
+
+
+def test_cross_validation_refuses_a_column_that_one_fold_would_leave_constant():
+    x = np.c_[np.random.default_rng(0).normal(size=60), np.arange(60) == 5]
+    with pytest.raises(ValueError, match='one fold of cross-validation, column "x2"'):
+        gj.select(x, criterion="cv")

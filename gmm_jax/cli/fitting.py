@@ -33,18 +33,19 @@ def select(options: Namespace) -> Exit:
     selection = gj.select(options.file, families=words(options.families), **chosen)
     table, criterion = selection.table, selection.criterion
     sound = table[table["status"].isin(["converged", "budget"])]
-    lines = [
-        "",
-        f"Chosen by {criterion.upper()} from {plural(len(table), 'model')}, "
-        f"{len(sound):,} of them sound. The best:",
-        *display.table(sound.sort_values(criterion, kind="stable").head(BEST_MODELS)),
-    ]
+    lines = [""]
+    if len(sound):
+        lines += [
+            f"Chosen by {criterion.upper()} from {plural(len(table), 'model')}, "
+            f"{len(sound):,} of them sound. The best:",
+            *display.table(sound.sort_values(criterion, kind="stable").head(BEST_MODELS)),
+        ]
     if targets and gj.is_leader():
         gj.files.write_table(table, targets[0])
         _plot(selection, targets[1])
         lines.append(f"Wrote {targets[0]} and {targets[1]}.")
     extra = {"criterion": criterion, "table": table.to_dict("records")}
-    return _present(selection.best, options, lines if len(sound) or targets else [], extra)
+    return _present(selection.best, options, lines, extra)
 
 
 def _plot(selection: "gj.Selection", path: Path) -> None:

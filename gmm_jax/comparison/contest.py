@@ -107,7 +107,8 @@ class Contest:
             # Given starts may have been fitted to the rows that are held out.
             split = heldout.Split(self.arena if fixed else self.arena.afresh(), share, model)
         except ValueError as error:
-            self.notes.append(f"There is no held-out likelihood: after the split, {error}.")
+            cause = str(error).rstrip(".")
+            self.notes.append(f"There is no held-out likelihood: after the split, {cause}.")
             return
         if fixed:
             self.notes.append(

@@ -7,7 +7,7 @@ import numpy as np
 
 from gmm_jax.comparison.arena import Arena
 from gmm_jax.core import density
-from gmm_jax.data import checks, sampling
+from gmm_jax.data import blocks, checks, sampling
 from gmm_jax.engine.runtime import pick
 from gmm_jax.engine.tasks import Budget
 from gmm_jax.fitting.ground import sample_size
@@ -25,7 +25,8 @@ class Split:
     def __init__(self, arena: Arena, share: float, options: dict[str, Any]) -> None:
         problem, data = arena.problem, arena.problem.ground.data
         size, length = sample_size(data, problem.k), len(data.values)
-        index, weights, x = sampling.chosen_rows(data, size)
+        index, weights = sampling.chosen_rows(data, size)
+        x = blocks.take(data.values, index)
         used = np.flatnonzero((weights > 0) & ~np.isnan(x).all(1))
         order = np.random.default_rng([arena.seed, 0, 1]).permutation(used)
         test, train = map(np.sort, np.split(order, [round(share * len(order))]))
@@ -36,9 +37,8 @@ class Split:
 
         plain = data.weights is None and (weights == 1).all()
         labels = None if data.labels is None else data.labels[index[train]]
-        part = checks.check(
-            replace(self.table, values=x[train]), None if plain else weights[train], labels
-        )
+        table = replace(data.table, values=x)
+        part = checks.part_of(table, train, None if plain else weights[train], labels)
         smaller = Problem.of(part, problem.k, **options)
         alike = length <= size and smaller.shape == problem.shape
         schedule = arena.schedule if alike else smaller.schedule(RUNS)

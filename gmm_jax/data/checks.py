@@ -177,6 +177,15 @@ def check(
     )
 
 
+def part_of(table: Table, rows: np.ndarray, weights: Any, labels: Any = None) -> Dataset:
+    """Some ``rows``, for a fit that the others will score. That needs every column to vary."""
+    part = replace(table, values=table.values[rows], extras={})
+    varied, varies = (np.fmin.reduce(t.values) < np.fmax.reduce(t.values) for t in (table, part))
+    if (lost := varied & ~varies).any():
+        raise ValueError(f"column {table.listed(lost.argmax())} is left with under two values")
+    return check(part, weights, labels)
+
+
 def _tally(table: Table, span: slice, block: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
     """Rows used, their weight, empty rows, then each column's observed weight and absent cells."""
     dims = block.shape[1]

@@ -13,13 +13,15 @@ from gmm_jax.data.scarce import ENOUGH, Numbers, scarce_kinds
 class Sample(NamedTuple):
     """Distinct rows with weights, in an order that depends on their values alone.
 
-    So shuffling rows, or writing repeated rows as weights, gives the same starts.
+    So shuffling rows, or writing repeated rows as weights, gives the same starts. ``copies`` is
+    how many of the table's rows each is, as against how many it stands for.
     """
 
     x: Float[np.ndarray, "rows dims"]
     weights: Float[np.ndarray, " rows"]
     labels: Int[np.ndarray, " rows"] | None
     whole: bool
+    copies: Float[np.ndarray, " rows"]
 
 
 def strata(size: int) -> Float[np.ndarray, " size"]:
@@ -54,43 +56,46 @@ def thinned(
     return z.take(at, 0), counts / favour[at]
 
 
-def chosen_rows(data: Dataset, size: int) -> tuple[Numbers, Float[np.ndarray, " rows"], np.ndarray]:
-    """All rows if there are at most ``size``, else a choice by row number across the table.
-
-    Returns their numbers, weights and cells. Scarce kinds of row are drawn apart, and weights are
-    then the counts of rows that each stands for.
-    """
+def chosen_rows(data: Dataset, size: int) -> tuple[Numbers, Float[np.ndarray, " rows"]]:
+    """The numbers and weights of all rows if there are at most ``size``, else of a choice by row
+    number across the table. Each comes once."""
     length = len(data.values)
     if length <= size:
-        weights = np.ones(length) if data.weights is None else data.weights
-        return np.arange(length), weights, np.asarray(data.values)
-    index = spaced(length if data.weights is None else data.weights, size)
-    if not (kinds := scarce_kinds(data, index, x := blocks.take(data.values, index))):
-        return index, np.ones(size), x
-    common, most = (
-        index[~np.isin(index, np.concatenate(kinds))],
-        min(size // len(kinds) + 2, ENOUGH),
-    )
-    parts = [(common, np.full(len(common), data.total / size))]
+        return np.arange(length), np.ones(length) if data.weights is None else data.weights
+    index, weights = spaced(length if data.weights is None else data.weights, size), np.ones(size)
+    if kinds := scarce_kinds(data, index):
+        index, weights = _with_kinds_apart(data, index, kinds)
+    index, places = np.unique(index, return_inverse=True)
+    return index, np.bincount(places, weights)
+
+
+def _with_kinds_apart(
+    data: Dataset, drawn: Numbers, kinds: list[Numbers]
+) -> tuple[Numbers, Float[np.ndarray, " rows"]]:
+    """The weights are counts of rows, so that a few scarce ones can make up a component."""
+    total = len(data.values) if data.weights is None else data.weights.sum()
+    common = drawn[~np.isin(drawn, np.concatenate(kinds))]
+    parts = [(common, np.full(len(common), total / len(drawn)))]
+    most = min(len(drawn) // len(kinds) + 2, ENOUGH)
     for kind in kinds:
         own = np.ones(len(kind)) if data.weights is None else data.weights[kind]
         if len(kind) > most:
             kind, own = kind[spaced(own, most)], np.full(most, own.sum() / most)
         parts.append((kind, own))
     index, weights = map(np.concatenate, zip(*parts, strict=True))
-    order = np.argsort(index, kind="stable")
-    counts = weights[order] * data.count / data.total
-    return index[order], counts, blocks.take(data.values, index[order])
+    return index, weights * data.count / data.total
 
 
 def draw(data: Dataset, size: int) -> Sample:
     """`chosen_rows`, with equal ones merged."""
-    (index, weights, x), length = chosen_rows(data, size), len(data.values)
-    x, whole = x.astype(float, copy=False), length <= size
+    (index, weights), length = chosen_rows(data, size), len(data.values)
+    x, whole = blocks.take(data.values, index).astype(float, copy=False), length <= size
     labels = np.zeros(len(x), np.int32) if data.labels is None else data.labels[index]
+    own = np.ones(len(x)) if data.weights is None else data.weights[index]
+    amounts = np.c_[weights, own if (own == own.round()).all() else np.ones(len(x))]
     if len(x) > data.rows or (not whole and data.rows < length):
         used = (weights > 0) & ~np.isnan(x).all(1)
-        x, weights, labels = x[used], weights[used], labels[used]
+        x, amounts, labels = x[used], amounts[used], labels[used]
         if not len(x):
             raise ValueError("nearly all rows are empty. Remove them first.")
 
@@ -102,9 +107,10 @@ def draw(data: Dataset, size: int) -> Sample:
     unit[np.isnan(unit)] = -1
     mix = 1 + np.random.default_rng(0).random(len(cells))
     order = np.argsort((unit * mix[:, None]).sum(0) + labels * np.pi)
-    x, weights, labels = x.take(order, 0), weights[order], labels[order]
+    x, amounts, labels = x.take(order, 0), amounts.take(order, 0), labels[order]
     cells = x.view(np.int64)
     new = np.r_[True, (cells[1:] != cells[:-1]).any(1) | (labels[1:] != labels[:-1])]
     if not new.all():
-        x, weights, labels = x[new], np.add.reduceat(weights, np.flatnonzero(new)), labels[new]
-    return Sample(x, weights, None if data.labels is None else labels, whole)
+        x, amounts, labels = x[new], np.add.reduceat(amounts, np.flatnonzero(new)), labels[new]
+    weights, copies = amounts.T.copy()
+    return Sample(x, weights, None if data.labels is None else labels, whole, copies)

@@ -17,12 +17,12 @@ ENOUGH = 64
 ABREAST = 256
 
 
-def scarce_kinds(data: Dataset, drawn: Numbers, x: np.ndarray) -> list[Numbers]:
-    """The rows of each kind that is scarce among those ``drawn``, whose cells are ``x``.
+def scarce_kinds(data: Dataset, drawn: Numbers) -> list[Numbers]:
+    """The rows of each kind that is scarce among those ``drawn``.
 
     A row of several kinds is given to the rarest.
     """
-    rows, keys = _unusual_cells(data.values, *_fences(x))
+    rows, keys = _unusual_cells(data.values, *_fences(blocks.take(data.values, drawn)))
     if data.labels is not None:
         counts = np.bincount(data.labels[drawn] + 1, minlength=data.labels.max() + 2)
         labelled = np.flatnonzero((data.labels >= 0) & (counts < ENOUGH)[data.labels + 1])
@@ -58,7 +58,7 @@ def _unusual_cells(values: np.ndarray, low: Fence, high: Fence) -> tuple[Numbers
             above = cells[at] > high[j]
             with np.errstate(all="ignore"):
                 widths = np.where(above, cells[at] - high[j], low[j] - cells[at]) / (high - low)[j]
-            size = np.log2(1 + np.nan_to_num(widths, posinf=0)).astype(int) // 2
+            size = np.log2(1 + np.nan_to_num(np.abs(widths), posinf=0)).astype(int) // 2
             found.append(np.c_[span.start + at, (2 * j + above) * 1024 + size])
     return tuple(cluster.joined(np.concatenate(found)).T)
 

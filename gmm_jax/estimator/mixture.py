@@ -175,7 +175,8 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         x, guard = data.values, 0.0
         if ridge is None and self._family.spherical and (np.nanmin(x, 0) == np.nanmax(x, 0)).any():
             # A plain fit gives a constant column its own variance, but this family has only one.
-            ridge = guard = GUARD * float(np.nanvar(x, 0).mean())
+            guard = GUARD * float(np.nanvar(x, 0).mean())
+            ridge = guard or None
         seed = self._seed()
         start = {"init": self.params_} if warm else init_options(self, data, seed, ridge)
         # Whoever sets both a start and an end expects the iterations to be EM's.

@@ -1,6 +1,7 @@
 """Turn a finished run into a `Fit`, and say plainly what went wrong if it is not sound."""
 
 from dataclasses import replace
+from typing import Any
 
 import jax
 import numpy as np
@@ -84,14 +85,30 @@ def to_fit(problem: Problem, outcome: Outcome, run: int, solver: str, ordered: b
     )
 
 
+def _determined(x: np.ndarray) -> np.ndarray:
+    """Columns that earlier ones determine where all are present. Gaps keep them in the model."""
+    complete = x[~np.isnan(x).any(1)]
+    if not x.shape[1] + 1 < len(complete) < len(x):
+        return np.arange(0)
+    r: Any = np.linalg.qr(complete - complete.mean(0), mode="r")
+    return np.flatnonzero(np.abs(r.diagonal()) < 1e-6 * np.linalg.norm(r, axis=0))
+
+
 def explain_collapse(problem: Problem, params: Params) -> str:
     """The cause of a degenerate fit, and what to try. ``params`` are in standardised units."""
     ground, head = problem.ground, "No sound fit was found: a component collapsed"
     data, scaling = ground.data, ground.scaling
+    kept = np.arange(data.values.shape[1])[scaling.kept]
+    if problem.family.layout != "diagonal" and (sums := _determined(ground.sample.x[:, kept])).size:
+        name = data.table.listed(kept[sums[0]])
+        return (
+            f"{head}, as column {name} follows from earlier columns, gaps apart. "
+            f"Leave it out with --drop {name} (drop=)."
+        )
     rows = params.weights * data.count
     needed = fewest_rows(problem.family, problem.dims)
     thinness = (column_precisions(params) * scaling.floor).max(0)
-    column = np.arange(data.values.shape[1])[scaling.kept][thinness.argmax()]
+    column = kept[thinness.argmax()]
     cells = ground.sample.x[:, column]
     distinct = len(np.unique(cells[~np.isnan(cells)]))
     if rows.min() >= needed + 1 and thinness.max() > 0.5 and distinct <= max(20, len(cells) // 10):

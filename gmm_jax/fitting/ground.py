@@ -57,17 +57,21 @@ class Ground:
         return coarse + self._far_value_notes()
 
     def _far_value_notes(self) -> list[str]:
-        """Too few rows for a component of their own stretch another, however far off they are."""
+        """A warning for each column whose variance comes nearly all from a few far values."""
         squares, weights, notes = self.scaling.z.T**2, self.sample.weights, []
         sums, columns = squares @ weights, np.arange(self.sample.x.shape[1])[self.scaling.kept]
         far = FAR**2 * sums / weights.sum()
         for j in np.flatnonzero(squares.max(1) > far):
-            if (squares[j] * (squares[j] > far[j])) @ weights > 0.9 * sums[j]:
-                value = self.sample.x[squares[j].argmax(), columns[j]]
+            cells, share = (
+                self.sample.x[:, columns[j]],
+                squares[j] * (squares[j] > far[j]) @ weights,
+            )
+            if share > 0.9 * sums[j] and len(np.unique(cells)) > FEW_VALUES:
+                value = cells[squares[j].argmax()]
                 notes.append(
                     f"Column {self.data.table.listed(columns[j])} has a few values far from the "
-                    f"rest, such as {value:.6g}, which sway the fit. If they are mistakes or stand "
-                    "for missing cells, empty them."
+                    f"rest, such as {value:.6g}, which take a component or stretch one. If they "
+                    "are mistakes or stand for missing cells, empty them."
                 )
         return notes[:5]
 
@@ -80,7 +84,7 @@ class Ground:
         """What a search runs on: the table itself if the sample is all of it."""
         if self.sample.whole and not self.source.distributed:
             return self.source
-        x, weights, labels, _ = self.sample
+        x, weights, labels, *_ = self.sample
         return self._source(x.astype(self.data.values.dtype), weights, labels, shared=False)
 
 

@@ -92,6 +92,9 @@ def em_step(ax: Axes, model: Fit | Params, x: Any, steps: int = 1, weights: Any 
     rows = table.values
     if np.isnan(rows).any() or steps < 1:
         raise ValueError("em_step needs rows with no missing cells, and at least one step")
+    centred = rows - rows[0]
+    if np.linalg.matrix_rank(centred / (centred.std(0) + 1e-300), rtol=1e-6) < rows.shape[1]:
+        raise ValueError("em_step needs rows with no constant or collinear columns")
     stats = []
     for _ in range(steps):
         stats.append(functions.e_step(path[-1], rows, weights))

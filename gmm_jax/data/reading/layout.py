@@ -164,16 +164,14 @@ def _with_header_of_numbers(layout: Layout, rows: dict[int, Row], numeric: list[
     spanning = len(set(names)) < len(numeric) - 1 or len(set(names)) < len(names)
     if len(data) < 10 or (names and not spanning):
         return layout
-    top, measured = (
-        min(data),
-        [j for j in numeric if not _counts([r[j] for r in data.values()][1:])],
-    )
+    top, later = min(data), list(data.values())[1:]
+    measured = [j for j in numeric if not _counts([row[j] for row in later])]
     first, *others = ([row[j] for j in measured] for row in data.values())
     if not _in_order(first):
         return layout
     far = _far_from(first, others)
     # A row of data is this orderly by chance, and this unlike the rest, next to never.
-    sure = (len(first) > 3 and far) or (len(first) > 7 and not any(map(_in_order, others)))
+    sure = (len(first) > 3 and far) or (len(first) > 7 and _have_no_trend(others))
     if sure and not names:
         return Layout(data[top], top, top + 1)
     whole = _counts(first) and not any(all(map(str.isdecimal, other)) for other in others)
@@ -187,6 +185,11 @@ def _values(cells: Iterable[str]) -> list[float]:
 def _in_order(cells: Row) -> bool:
     steps = [b - a for a, b in pairwise(_values(cells))]
     return len(steps) == len(cells) - 1 > 0 and (min(steps) > 0 or max(steps) < 0)
+
+
+def _have_no_trend(rows: list[Row]) -> bool:
+    rises = [a < b for row in rows for a, b in pairwise(_values(row))]
+    return abs(2 * sum(rises) - len(rises)) < len(rises) / 5
 
 
 def _far_from(cells: Row, others: list[Row]) -> bool:

@@ -36,7 +36,8 @@ def _problems(
             key := (row.layout == "diagonal", row.scales_columns, bool(row.spherical))
         ) not in grounds:
             grounds[key] = Problem.of(data, min(ks), name, **options)
-        possible = [k for k in ks if k <= len(grounds[key].ground.sample.x)] or [min(ks)]
+        most = len(grounds[key].ground.sample.x) if options["prior"] is None else max(ks)
+        possible = [k for k in ks if k <= most]
         # A prior counts a shared covariance once, so the tied family then keeps its own layout.
         general = len(families) > 1 and options["prior"] is None
         base = replace(grounds[key], family_name=name, slots=max(possible), general=general)
