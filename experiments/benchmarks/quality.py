@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.datasets import load_breast_cancer
 from sklearn.mixture import GaussianMixture
 
 import gmm_jax as gj
@@ -163,5 +162,4 @@ def selection(options: Options) -> None:
         cases += [options.table("crabs", 200, 5, 4), options.table("ccpp", 9568, 5, 10)]
         cases += [("generated", clusters(10_000, 4, 5, apart=2)[0])]
         cases += [(f"generated, D = {d}", clusters(250, d, 3, apart=1.5)[0]) for d in (13, 20)]
-        cases += [("breast cancer, D = 30", load_breast_cancer().data)]
     show("Choosing among 14 families and K from 1 to 9", (_selection(*case) for case in cases))
