@@ -12,7 +12,7 @@ from gmm_jax.data.output import plural
 from gmm_jax.engine.driver import Outcome
 from gmm_jax.engine.runtime import pick
 from gmm_jax.engine.tasks import fewest_rows
-from gmm_jax.fitting.ground import only
+from gmm_jax.fitting.cautions import only_values
 from gmm_jax.fitting.problem import Problem
 from gmm_jax.fitting.result import Fit, Trace
 from gmm_jax.fitting.scoring import column_precisions, score
@@ -115,7 +115,7 @@ def explain_collapse(problem: Problem, params: Params) -> str:
         name = data.table.listed(column)
         return (
             f"{head} on to a value of column {name}, which has "
-            f"{only(distinct, ground.sample.whole)}. "
+            f"{only_values(distinct, ground.sample.whole)}. "
             f"Leave it out with --drop {name} (drop=), or use fewer components."
         )
     if rows.sum() < problem.k * (needed + 1):

@@ -5,7 +5,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float
 
 from gmm_jax.core.families import Family
 from gmm_jax.data import limits
@@ -14,14 +13,11 @@ from gmm_jax.data.output import plural
 from gmm_jax.data.sampling import Sample
 from gmm_jax.data.scaling import Scaling
 from gmm_jax.data.sources import Source
-from gmm_jax.data.tables import Table
 from gmm_jax.engine.runtime import widest
 from gmm_jax.engine.schedule import Precision
+from gmm_jax.fitting.cautions import coarse_notes, far_value_notes
 
 SAMPLE_ROWS = 2**15
-FEW_VALUES = 6
-# In standard deviations.
-FAR = 10
 SURVEY_ROWS = 2**11
 
 
@@ -54,26 +50,7 @@ class Ground:
     @cached_property
     def notes(self) -> list[str]:
         coarse = coarse_notes(self.data.table, self.sample.x, self.sample.whole)
-        return coarse + self._far_value_notes()
-
-    def _far_value_notes(self) -> list[str]:
-        """A warning for each column whose variance comes nearly all from a few far values."""
-        squares, weights, notes = self.scaling.z.T**2, self.sample.weights, []
-        sums, columns = squares @ weights, np.arange(self.sample.x.shape[1])[self.scaling.kept]
-        far = FAR**2 * sums / weights.sum()
-        for j in np.flatnonzero(squares.max(1) > far):
-            cells, share = (
-                self.sample.x[:, columns[j]],
-                squares[j] * (squares[j] > far[j]) @ weights,
-            )
-            if share > 0.9 * sums[j] and len(np.unique(cells)) > FEW_VALUES:
-                value = cells[squares[j].argmax()]
-                notes.append(
-                    f"Column {self.data.table.listed(columns[j])} has a few values far from the "
-                    f"rest, such as {value:.6g}, which take a component or stretch one. If they "
-                    "are mistakes or stand for missing cells, empty them."
-                )
-        return notes[:5]
+        return coarse + far_value_notes(self.data.table, self.sample, self.scaling)
 
     @cached_property
     def source(self) -> Source:
@@ -86,23 +63,6 @@ class Ground:
             return self.source
         x, weights, labels, *_ = self.sample
         return self._source(x.astype(self.data.values.dtype), weights, labels, shared=False)
-
-
-def only(count: int, whole: bool) -> str:
-    return f"only {plural(count, 'distinct value')}{'' if whole else ' in a sample'}"
-
-
-def coarse_notes(table: Table, x: Float[np.ndarray, "rows dims"], whole: bool) -> list[str]:
-    """A warning for each column with so few values among the rows ``x`` that it acts as a label."""
-    some, notes = np.sort(x[:: len(x) // 64 + 1], 0), []
-    for j in np.flatnonzero((np.diff(some, axis=0) > 0).sum(0) < FEW_VALUES):
-        count, name = len(np.unique(x[~np.isnan(x[:, j]), j])), table.listed(j)
-        if 1 < count <= min(FEW_VALUES, len(x) / 5):
-            notes.append(
-                f"Column {name} has {only(count, whole)}, so components may follow it. If it is "
-                f"not a measurement, leave it out with --drop {name} (drop=)."
-            )
-    return notes[:5]
 
 
 def choose_precision(data: Dataset, dtype: Any) -> Precision:

@@ -16,8 +16,9 @@ from gmm_jax.data.stack import Stack
 from gmm_jax.engine.progress import Progress
 from gmm_jax.engine.runtime import precision
 from gmm_jax.engine.tasks import Budget, fewest_rows
+from gmm_jax.fitting.cautions import coarse_notes
 from gmm_jax.fitting.fit import fit
-from gmm_jax.fitting.ground import SAMPLE_ROWS, check_size, choose_precision, coarse_notes
+from gmm_jax.fitting.ground import SAMPLE_ROWS, check_size, choose_precision
 from gmm_jax.fitting.groups.batch import GroupBatch
 from gmm_jax.fitting.result import Fit
 
