@@ -57,6 +57,7 @@ def _judge(a: str, b: str, result: Duel, tests: int) -> list[Any]:
     if faster + slower:
         p_passes = min(binomtest(faster, faster + slower).pvalue * tests, 1)
 
+    speedup = np.exp(_median(np.log(result.speedup), confidence))
     outcome: list[Any] = [None, None, np.nan]
     if p_height <= ALPHA:
         side = np.sign(higher - lower)
@@ -69,10 +70,9 @@ def _judge(a: str, b: str, result: Duel, tests: int) -> list[Any]:
         fair = (
             abs(faster - slower) > behind - ahead and binom.cdf(ahead, ahead + behind, 0.5) > ALPHA
         )
-        ratio = np.exp(side * np.median(np.log(result.speedup[level])))
+        ratio = speedup[0] ** side
         outcome = [a if side > 0 else b, "passes", ratio] if fair else [None, "split", ratio]
     gain = _median(result.gain[result.higher != 0], confidence)
-    speedup = np.exp(_median(np.log(result.speedup), confidence))
     height = [higher, tied, lower, p_height, *share, *gain]
     return [a, b, *outcome, *height, faster, as_fast, slower, p_passes, *speedup]
 

@@ -19,9 +19,9 @@ Scorer = Callable[[Chunk], Scores]
 def range_limits(g: Gaussians) -> Float[Array, " dims"]:
     """Sizes of cell far beyond the mixture, yet far short of where a square would overflow."""
     g, largest = lax.stop_gradient(g), float(jnp.finfo(g.centres.dtype).max)
-    sharpness = jnp.abs(factors.diagonal(g.whitening))
-    extent = (jnp.abs(g.centres) + 1 / sharpness).max(0)
-    safe = largest**0.5 / jnp.maximum(sharpness.max(0), 1)
+    widths = jnp.abs(factors.diagonal(g.scales))
+    extent = (jnp.abs(g.centres) + widths).max(0)
+    safe = largest**0.5 * jnp.minimum(widths.min(0), 1)
     return jnp.maximum(jnp.sqrt(extent) * jnp.sqrt(safe), 1e3 * jnp.minimum(extent, largest / 1e6))
 
 

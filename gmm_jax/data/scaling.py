@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from gmm_jax.core.families import Family
 from gmm_jax.core.params import Params
@@ -52,6 +52,11 @@ class Scaling:
     @property
     def kept(self) -> np.ndarray | slice:
         return slice(None) if self.flat is None else self.flat.kept
+
+    @property
+    def columns(self) -> Int[np.ndarray, " dims"]:
+        """The table's number for each column of z."""
+        return np.arange(self.scale.shape[-1]) if self.flat is None else self.flat.kept
 
     def standardise(self, params: Params, layout: str) -> Params:
         """A stack of mixtures over all columns, in these units and with factors in ``layout``."""

@@ -34,7 +34,7 @@ def coarse_notes(table: Table, x: Float[np.ndarray, "rows dims"], whole: bool) -
 def far_value_notes(table: Table, sample: Sample, scaling: Scaling) -> list[str]:
     """For each column whose variance comes nearly all from a few far values."""
     squares, weights, notes = scaling.z.T**2, sample.weights, []
-    sums, columns = squares @ weights, np.arange(sample.x.shape[1])[scaling.kept]
+    sums, columns = squares @ weights, scaling.columns
     far = FAR**2 * sums / weights.sum()
     for j in np.flatnonzero(squares.max(1) > far):
         cells = sample.x[:, columns[j]]

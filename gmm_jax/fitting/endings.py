@@ -98,7 +98,7 @@ def explain_collapse(problem: Problem, params: Params) -> str:
     """The cause of a degenerate fit, and what to try. ``params`` are in standardised units."""
     ground, head = problem.ground, "No sound fit was found: a component collapsed"
     data, scaling = ground.data, ground.scaling
-    kept = np.arange(data.values.shape[1])[scaling.kept]
+    kept = scaling.columns
     if problem.family.layout != "diagonal" and (sums := _determined(ground.sample.x[:, kept])).size:
         name = data.table.listed(kept[sums[0]])
         return (
