@@ -16,6 +16,8 @@ from gmm_jax.engine.bundle import Bundle
 from gmm_jax.engine.tasks import Budget
 from gmm_jax.fitting.problem import Problem
 
+pytestmark = pytest.mark.usefixtures("on_the_cpu")
+
 
 @pytest.mark.parametrize(("solver", "family"), [("qn2", "VEV"), ("adam", "tied")])
 def test_compact_runs_take_the_steps_of_vmapped_ones(monkeypatch, solver, family):

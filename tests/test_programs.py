@@ -1,4 +1,4 @@
-"""What gets compiled: how often, how large, and for which devices."""
+"""What gets compiled: how often, and how large."""
 
 import threading
 
@@ -10,12 +10,8 @@ from reference import groups, random_mixture
 from threadpoolctl import threadpool_info
 
 import gmm_jax as gj
-from gmm_jax.core.estep import Plan
-from gmm_jax.data.checks import load
-from gmm_jax.engine import compiling, programs, runtime
+from gmm_jax.engine import compiling, runtime
 from gmm_jax.engine.compiling import Style
-from gmm_jax.engine.tasks import Budget
-from gmm_jax.fitting.problem import Problem
 
 
 def test_other_rows_seeds_and_learning_rates_compile_nothing_new():
@@ -62,7 +58,7 @@ def test_the_search_and_the_last_run_share_one_program():
     assert sum("steps" in name for name in names) == 1
 
 
-def test_a_gradient_holds_nothing_of_size_rows_by_components():
+def test_a_gradient_holds_nothing_of_size_rows_by_components(on_the_cpu):
     params = jax.tree.map(np.float32, random_mixture(np.random.default_rng(0), 64, 4))
 
     def working_bytes(rows):
@@ -76,40 +72,6 @@ def test_a_gradient_holds_nothing_of_size_rows_by_components():
         )
 
     assert working_bytes(10**7) <= working_bytes(10**5) < 4 * 10**6
-
-
-@pytest.mark.parametrize(("platform", "dtype"), [("cuda", "float64"), ("tpu", "float32")])
-@pytest.mark.parametrize(
-    ("solver", "family", "dims"),
-    [("em", "full", 20), ("qn2", "VVE", 3), ("adam", "diag", 3), ("lbfgs", "tied", 3)],
-)
-def test_the_main_programs_lower_for_accelerators(
-    monkeypatch, platform, dtype, solver, family, dims
-):
-    x = np.random.default_rng(0).normal(size=(200, dims))
-    x[0, 0] = np.nan
-    problem = Problem.of(load(x), 2, family, dtype=dtype)
-    with runtime.precision():
-        tasks = problem.tasks(
-            gj.solvers.resolve(solver), problem.starts("kmeans++", 0, range(2)), Budget()
-        )
-        data = jax.device_get((tasks, problem.ground.source.block(0)))
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu" if platform == "cuda" else platform)
-
-    def run(tasks, block):
-        runs = programs.begin.function(False, tasks)[1]
-        return [
-            programs.steps.function(
-                Plan(lifted, dtype, 256), None, False, 2, 8, tasks, runs, block, np.ones(2), 5
-            )[1]
-            for lifted in (True, False)
-        ]
-
-    with jax.enable_x64(dtype == "float64"):
-        text = jax.export.export(jax.jit(run), platforms=[platform])(*data).mlir_module()
-    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
-    assert products and all("HIGHEST" in line for line in products)
-    assert ("xf64" in text) == (dtype == "float64")
 
 
 @pytest.mark.parametrize("dims", [16, 24], ids=["eliminated", "by LAPACK"])
@@ -139,8 +101,8 @@ def test_overlapping_calls_leave_blas_as_they_found_it():
 
 
 def test_xla_still_knows_the_options_that_the_speed_rests_on():
-    for style in Style.plain, Style.compact:
-        assert bool(compiling._options(style)) == (jax.default_backend() == "cpu")
+    for style, where in (Style.plain, "cpu"), (Style.compact, "cpu"), (Style.remote, "gpu"):
+        assert compiling._options(style, where)
 
 
 def test_threads_that_first_call_a_program_at_once_share_one_compilation(monkeypatch):

@@ -53,8 +53,9 @@ def assert_agree(found, expected):
 def python(script, *args, **env):
     head = f"import json, sys, gmm_jax as gj\nSOLVERS = {SOLVERS}\n{inspect.getsource(steps)}"
     command = [sys.executable, "-c", head + script, *map(str, args)]
+    env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_DEFAULT_DEVICE": "cpu"} | env
     return subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=os.environ | env
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=env
     )
 
 
@@ -178,7 +179,7 @@ def test_a_column_that_is_level_but_for_a_few_cells_has_their_variance(unit):
     assert fit.params.covariances[0, 1, 1] / x[:, 1].var() == pytest.approx(1)
 
 
-def test_a_pass_split_between_threads_takes_the_same_steps(monkeypatch):
+def test_a_pass_split_between_threads_takes_the_same_steps(monkeypatch, on_the_cpu):
     x = groups(np.random.default_rng(0), 2 * np.eye(3), 1111)[0]
     options = {"solver": "em", "init": thirds(x), "max_passes": 4, "tol": 0}
     whole = gj.fit(x, 3, **options)

@@ -16,6 +16,8 @@ from experiments.benchmarks.harness import Options
 BENCHMARKS = {
     "iteration": "iteration",
     "shapes": "iteration",
+    "gpu": "iteration",
+    "devices": "devices",
     "skipping": "iteration",
     "gradient": "iteration",
     "seeds": "batches",

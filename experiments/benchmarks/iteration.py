@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import jax
+
 from experiments.benchmarks import peers
 from experiments.benchmarks.harness import (
     Options,
@@ -25,7 +27,13 @@ SHAPES = [
     (30_000, 7, 100, "spherical"), (10_000, 256, 16, "spherical"),
     (10_000, 100, 2, "spherical"), (10_000, 256, 300, "spherical"), (10_000, 200, 2, "full"),
 ]  # fmt: skip
+LARGE = [
+    (1_000_000, 8, 16, "full"), (200_000, 64, 32, "full"), (200_000, 2, 256, "full"),
+    (50_000, 64, 128, "diag"),
+]  # fmt: skip
 FEW = 2
+# Who runs on a GPU, and for how many iterations. There a call's set-up is worth hundreds of them.
+ON_A_GPU = {"gmm-jax": 1000, "gmmx": 200, "pomegranate/gpu": 10}
 
 
 def _per_iteration(run: peers.Runner, many: int) -> float:
@@ -41,8 +49,11 @@ def _per_iteration(run: peers.Runner, many: int) -> float:
 
 
 def measure(
-    rows: int, dims: int, k: int, family: str, dtype: str, options: Options
-) -> dict[str, Any]:
+    rows: int, dims: int, k: int, family: str, dtype: str, options: Options,
+    lengths: dict[str, int],
+) -> dict[str, Any]:  # fmt: skip
+    """Beside the peers in ``lengths``, for so many iterations each, or else beside all."""
+    rivals = {name: make for name, make in peers.PEERS.items() if name in lengths} or peers.PEERS
     # Overlap stays the same in any dimension, so EM has work to do.
     x, start = clusters(
         rows, dims, k, dtype, family, apart=min(3, 3 * k ** (1 / dims) / dims**0.5 / 1.5)
@@ -50,10 +61,10 @@ def measure(
     us = peers.ours(x, start, family)
     first, (again, score) = us(FEW)[0], us(FEW)
     row: dict[str, Any] = {"rows": rows, "D": dims, "K": k, "family": family, "dtype": dtype}
-    row |= dict.fromkeys((name.split("/")[0] for name in peers.PEERS), "–")
+    row |= dict.fromkeys((name.split("/")[0] for name in rivals), "–")
 
     runners, probes = {"gmm-jax": us}, {"gmm-jax": again / (FEW + 1)}
-    for name, make in peers.PEERS.items():
+    for name, make in rivals.items():
         try:
             if (run := make(x, start, family)) is None:
                 continue
@@ -73,11 +84,8 @@ def measure(
 
     timers = {}
     for name, run in runners.items():
-        many = (
-            2
-            if options.quick
-            else int(min(max(0.4 / max(probes[name], 1e-4), 3), 200 if run is us else 20))
-        )
+        many = int(min(max(0.4 / max(probes[name], 1e-4), 3), 200 if run is us else 20))
+        many = 2 if options.quick else lengths.get(name, many)
         if name == "gmmx":
             run(FEW + many)
         timers[name] = partial(_per_iteration, run, many)
@@ -106,11 +114,11 @@ def measure(
     }
 
 
-def _table(title: str, shapes: list[Any], options: Options) -> None:
+def _table(title: str, shapes: list[Any], options: Options, lengths: Any = None) -> None:
     def rows() -> Iterator[dict[str, Any]]:
         for shape in [(4096, *shapes[0][1:])] if options.quick else shapes:
             for dtype in ("float64", "float32"):
-                yield measure(*shape, dtype, options)
+                yield measure(*shape, dtype, options, lengths or {})
 
     ratios = [row["× fastest"] for row in show(title, rows())]
     print(f"\nGeometric mean {geometric_mean(ratios):.1f}×, least {min(ratios):.1f}×.")
@@ -122,6 +130,14 @@ def iteration(options: Options) -> None:
 
 def shapes(options: Options) -> None:
     _table("One EM iteration on other shapes, in ms", SHAPES, options)
+
+
+def gpu(options: Options) -> None:
+    if jax.default_backend() != "gpu":
+        print("\nJAX sees no GPU, so `gpu` is left out.")
+        return
+    cases = [(*shape, "full") for shape in HEADLINE] + LARGE
+    _table("One EM iteration on the GPU, in ms", cases, options, ON_A_GPU)
 
 
 def skipping(options: Options) -> None:

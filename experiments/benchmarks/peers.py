@@ -88,15 +88,17 @@ def gmmx(x: Matrix, start: gj.Params, family: str) -> Runner | None:
     )
 
 
-def pomegranate(x: Matrix, start: gj.Params, family: str, threads: int) -> Runner | None:
+def pomegranate(
+    x: Matrix, start: gj.Params, family: str, threads: int, device: str = "cpu"
+) -> Runner | None:
     import torch
     from pomegranate.distributions import Normal
     from pomegranate.gmm import GeneralMixtureModel
 
-    if family not in ("full", "diag"):
+    if family not in ("full", "diag") or (device == "cuda" and not torch.cuda.is_available()):
         return None
     covariances = start.covariances if family == "full" else start.scales**2
-    rows = torch.from_numpy(x)
+    rows = torch.from_numpy(x).to(device)
 
     def work(n: int) -> Any:
         torch.set_num_threads(threads)
@@ -106,10 +108,12 @@ def pomegranate(x: Matrix, start: gj.Params, family: str, threads: int) -> Runne
         parts = [
             Normal(*pair, family, check_data=False) for pair in zip(means, spreads, strict=True)
         ]
-        model = GeneralMixtureModel(parts, weights, check_data=False)
+        model = GeneralMixtureModel(parts, weights, check_data=False).to(device)
         for _ in range(n):
             model.summarize(rows)
             model.from_summaries()
+        # The copy waits for a GPU to finish.
+        model.distributions[-1].means.cpu()
         return model
 
     return _timed(work, lambda model: model.log_probability(rows).mean())
@@ -167,6 +171,7 @@ PEERS: dict[str, Callable[..., Runner | None]] = {
     "gmmx": gmmx,
     "pomegranate/1": lambda *task: pomegranate(*task, 1),
     "pomegranate/all": lambda *task: pomegranate(*task, os.cpu_count() or 1),
+    "pomegranate/gpu": lambda *task: pomegranate(*task, 1, "cuda"),
     "mclust": mclust,
 }
 

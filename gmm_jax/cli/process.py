@@ -43,6 +43,8 @@ def prepare() -> None:
     atexit.register(gc.freeze)
     _as_utf8(sys.stdout)
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    # JAX would take three quarters of a GPU's memory, and leave too little for a second command.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     warnings.filterwarnings("ignore", message=".*persistent compilation cache")
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:

@@ -8,7 +8,7 @@ import jax
 
 from gmm_jax.comparison.arena import Arena
 from gmm_jax.comparison.entrants import describe
-from gmm_jax.core.device import on_cpu
+from gmm_jax.core.device import devices, on_cpu
 from gmm_jax.data.output import plural
 from gmm_jax.engine.runtime import cores
 from gmm_jax.solvers import SOLVERS
@@ -50,9 +50,9 @@ def settings_of(
     first = repr(source) if source else "x"
     call = f"gj.compare({first}, {problem.k}, {', '.join(map('='.join, words.items()))})"
 
-    machine = plural(cores(), "CPU core")
-    if not on_cpu():
-        machine = f"{jax.local_device_count()} × {jax.local_devices()[0].device_kind}"
+    with jax.default_device(arena.schedule.device):
+        accelerators = f"{len(devices())} × {devices()[0].device_kind}"
+        machine = plural(cores(), "CPU core") if on_cpu() else accelerators
     if jax.process_count() > 1:
         machine = f"{jax.process_count()} processes, each with {machine}"
     return {

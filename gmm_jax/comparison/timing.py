@@ -13,7 +13,7 @@ import numpy as np
 from gmm_jax.comparison.arena import Arena
 from gmm_jax.core.params import Params
 from gmm_jax.engine.driver import Watch
-from gmm_jax.engine.runtime import cores, pick
+from gmm_jax.engine.runtime import pick
 from gmm_jax.engine.tasks import Budget
 
 # In estimated seconds.
@@ -55,7 +55,7 @@ def seconds_a_pass(arena: Arena, entrants: dict[str, tuple[Any, Params]]) -> dic
     Solvers take turns and keep their best, so that a busy spell on the machine favours none.
     """
     schedule = arena.schedule
-    step, lanes = schedule.step * schedule.width, np.arange(schedule.width * cores())
+    step, lanes = schedule.step * schedule.width, np.arange(schedule.width * schedule.workers)
     passes = int(np.clip(PROBE / step, 2, min(max(arena.budget.max_passes, 2), 250)))
     probe = replace(arena, budget=Budget(passes, tol=0), watch=Watch())
     costs = dict.fromkeys(entrants, np.inf)

@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from gmm_jax.core import factors, kernels
+from gmm_jax.core.device import on_cpu
 from gmm_jax.core.door import public
 from gmm_jax.core.factors import Factors, Vectors
 from gmm_jax.core.kernels import Chunk, Gaussians, Kernel, Scores, Some, down
@@ -116,9 +117,12 @@ class Rows:
             return jnp.where(index < self.stop, (x - shift) / scale, 0)
 
         # XLA would redo all this in each use of the chunk, but it cannot cross a branch. A plain
-        # transposition is quick only if it comes before the branch.
+        # transposition is quick only if it comes before the branch. An accelerator would wait for
+        # the host at a branch, and heeds a barrier. A vector has only one layout to cross it in.
         some = begin < self.stop
-        if not (plan.unrolled or (reread and dims >= 12)):
+        if not on_cpu():
+            x = lax.optimization_barrier(seen(read()).ravel()).reshape(dims, size)
+        elif not (plan.unrolled or (reread and dims >= 12)):
             x = seen(read())
         elif plan.unrolled or self.turned:
             x = lax.cond(some, lambda: seen(read()), lambda: jnp.zeros((dims, size), dtype))
@@ -185,7 +189,7 @@ def sweep(g: Gaussians, rows: Rows, plan: Plan) -> tuple[Array, Array, Array, Ar
             possible = (labels < 0) | (labels == jnp.arange(len(scores))[:, None])
             scores = jnp.where(possible, scores, kernels.NEVER)
         top, shares, total = normalise(scores)
-        if rows.weights is None and size % 8 == 0:
+        if rows.weights is None and size % 8 == 0 and on_cpu():
             # Logarithms are slow, and totals lie between 1 and K, so eight can share one.
             logs = jnp.log(jnp.where(counted, total, 1).reshape(8, -1).prod(0))
             log_p = jnp.where(counted, top, 0).reshape(8, -1).sum(0) + logs
@@ -211,8 +215,12 @@ def sweep(g: Gaussians, rows: Rows, plan: Plan) -> tuple[Array, Array, Array, Ar
         new = jax.tree.map(operator.add, totals, owed)
         return new, jax.tree.map(lambda n, old, term: (n - old) - term, new, totals, owed)
 
-    zeros = jax.tree.map(lambda a: jnp.zeros(a.shape, wide), chunk_sums.eval_shape(0))
-    chunks = (rows.stop - rows.start + size - 1) // size
-    start = zeros, None if wide == jnp.float64 else zeros
-    (log_p, totals), _ = lax.fori_loop(0, chunks, add, start)
+    if size == rows.length and not on_cpu():
+        # An accelerator waits for the host at each turn of a loop.
+        log_p, totals = chunk_sums(0)
+    else:
+        zeros = jax.tree.map(lambda a: jnp.zeros(a.shape, wide), chunk_sums.eval_shape(0))
+        chunks = (rows.stop - rows.start + size - 1) // size
+        start = zeros, None if wide == jnp.float64 else zeros
+        (log_p, totals), _ = lax.fori_loop(0, chunks, add, start)
     return log_p.sum() + kernel.omitted(totals), *kernel.finish(totals)

@@ -32,6 +32,8 @@ LOG_2PI = math.log(2 * math.pi)
 NEVER = -1e30
 # Rows of a tall array that the CPU takes at once.
 BAND = 32
+# Rows of a long sum that one group of an accelerator's threads takes.
+STRETCH = 512
 
 
 @pytree
@@ -84,8 +86,17 @@ class Kernel(NamedTuple):
 
 def over_rows(a: Float[Array, "... i rows"], b: Float[Array, "... j rows"]) -> Array:
     """a bᵀ. The CPU repacks ``b`` first, so that should be the smaller."""
+    if not on_cpu() and a.shape[-1] > STRETCH:
+        # One small product over many rows would leave most of the device idle.
+        a, b = (_stretches(m) for m in (a, b))
+        return jnp.einsum("...isn,...jsn->...sij", a, b, precision="highest").sum(-3)
     stack, last = tuple(range(a.ndim - 2)), (a.ndim - 1,)
     return lax.dot_general(a, b, ((last, last), (stack, stack)), precision="highest")
+
+
+def _stretches(a: Float[Array, "... rows"]) -> Float[Array, "... stretches length"]:
+    padding = [(0, 0)] * (a.ndim - 1) + [(0, -a.shape[-1] % STRETCH)]
+    return jnp.pad(a, padding).reshape(*a.shape[:-1], -1, STRETCH)
 
 
 def down(op: Any, a: Float[Array, "... height rows"]) -> Float[Array, "... rows"]:
@@ -145,7 +156,7 @@ def white_sums(
     weighted, dims = z * r[:, None], z.shape[1]
 
     def total(a: Array) -> Array:
-        return strands(a, 64 // a.itemsize).sum(-2)
+        return strands(a, 64 // a.itemsize if on_cpu() else 1).sum(-2)
 
     second: Any
     if diagonal:

@@ -2,7 +2,8 @@
 
 Small matrices are eliminated all at once, which is several times faster than a LAPACK call each.
 Large ones are inverted by halves. Their other factorisations go to LAPACK one at a time, because
-two batched LAPACK calls at once can deadlock jaxlib 0.10. A matrix that is not positive definite
+two batched LAPACK calls at once can deadlock jaxlib 0.10. An accelerator pays for each step of an
+elimination, so it leaves all but the tiniest to its library. A matrix that is not positive definite
 gives NaN.
 """
 
@@ -32,7 +33,8 @@ def dot(a: Float[Array, "... i j"], b: Float[Array, "... j k"]) -> Float[Array, 
 
 def product(a: Float[Array, "... i j"], b: Float[Array, "... j k"]) -> Float[Array, "... i k"]:
     """`dot`, but quicker for stacks of small matrices."""
-    return (a[..., None] * b[..., None, :, :]).sum(-2) if a.shape[-1] <= 6 else dot(a, b)
+    small = a.shape[-1] <= (6 if on_cpu() else 32)
+    return (a[..., None] * b[..., None, :, :]).sum(-2) if small else dot(a, b)
 
 
 def outer(a: Float[Array, "... i"], b: Float[Array, "... j"]) -> Float[Array, "... i j"]:
@@ -44,7 +46,11 @@ def diagonal(a: Matrices) -> Float[Array, "*stack dims"]:
     return lax.slice_in_dim(a.reshape(*a.shape[:-2], -1), 0, None, a.shape[-1] + 1, -1)
 
 
-def _one_at_a_time(function: Callable[[Array], Any], a: Matrices) -> Any:
+def _eliminates(a: Matrices) -> bool:
+    return a.shape[-1] <= (SMALL if on_cpu() else 4)
+
+
+def _by_library(function: Callable[[Array], Any], a: Matrices) -> Any:
     def in_turn(stack: Array) -> Any:
         return lax.map(sequential_vmap(function), stack)
 
@@ -74,7 +80,7 @@ def _eliminate_cholesky(a: Float[Array, "dims dims stack"]) -> Array:
         column = jnp.where(index >= j, rest[:, j] / jnp.sqrt(rest[j, j]), 0)
         return jnp.where(index == j, column[:, None], rest - column[:, None] * column)
 
-    return lax.fori_loop(0, len(a), pivot, a, unroll=len(a) <= 2)
+    return lax.fori_loop(0, len(a), pivot, a, unroll=len(a) <= 2 or not on_cpu())
 
 
 @_stack_last
@@ -86,7 +92,7 @@ def _eliminate_inverse(lower: Float[Array, "dims dims stack"]) -> Array:
         return jnp.where(index == j, row, inverse - lower[:, j, None] * row)
 
     start = jnp.broadcast_to(np.eye(len(lower), dtype=lower.dtype)[..., None], lower.shape)
-    return lax.fori_loop(0, len(lower), pivot, start, unroll=len(lower) <= 2)
+    return lax.fori_loop(0, len(lower), pivot, start, unroll=len(lower) <= 2 or not on_cpu())
 
 
 @_stack_last
@@ -124,16 +130,19 @@ def _orthogonalise(a: Float[Array, "dims dims stack"]) -> Array:
 @jax.jit
 def cholesky(a: Matrices) -> Matrices:
     """Lower-triangular L with L Lᵀ = a."""
-    if a.shape[-1] <= SMALL:
-        return _eliminate_cholesky(a)
-    return _one_at_a_time(jnp.linalg.cholesky, a)
+    return _eliminate_cholesky(a) if _eliminates(a) else _by_library(jnp.linalg.cholesky, a)
 
 
 @jax.custom_jvp
 @jax.jit
 def invert_lower(lower: Matrices) -> Matrices:
     """The inverse of lower-triangular matrices."""
-    return (_eliminate_inverse if lower.shape[-1] <= SMALL else _invert_by_halves)(lower)
+    if _eliminates(lower):
+        return _eliminate_inverse(lower)
+    if on_cpu():
+        return _invert_by_halves(lower)
+    identity = jnp.broadcast_to(jnp.eye(lower.shape[-1], dtype=lower.dtype), lower.shape)
+    return lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
 
 
 def _invert_by_halves(lower: Matrices) -> Matrices:
@@ -153,13 +162,13 @@ def _invert_by_halves(lower: Matrices) -> Matrices:
 @jax.jit
 def eigh(a: Matrices) -> tuple[Float[Array, "*stack dims"], Matrices]:
     """Ascending eigenvalues of positive definite matrices, and their eigenvectors as columns."""
-    if a.shape[-1] <= SMALL:
+    if a.shape[-1] <= SMALL and on_cpu():
         # A few ulps on the diagonal, in case rounding has left a flat matrix indefinite.
         steady = 1 + 4 * a.shape[-1] * jnp.finfo(a.dtype).eps * np.eye(a.shape[-1], dtype=a.dtype)
         axes = _orthogonalise(_eliminate_cholesky(a * steady).mT).mT
         values = (axes**2).sum(-2)
         return values, axes / jnp.sqrt(values)[..., None, :]
-    return _one_at_a_time(lambda one: tuple(jnp.linalg.eigh(one)), a)
+    return _by_library(lambda one: tuple(jnp.linalg.eigh(one)), a)
 
 
 # The rules below let reverse mode pass the `vmap` rules, and spare it the elimination loops.

@@ -44,15 +44,14 @@ class Shape(NamedTuple):
         return 1 + self.dims + quadratic[self.layout]
 
     def seconds(self, rows: int) -> float:
-        """A rough cost of one step of one run. Schedules rest on this and never on a clock, so
-        that a command repeats exactly."""
+        """A rough cost of one step of one run on one CPU core. Schedules rest on this and never
+        on a clock, so that a command repeats exactly."""
         k, dims, layout, _ = self
         matrices = {"full": k, "shared": 1, "diagonal": 0}[layout]
         building = 4 * self.features if layout != "full" or lifts_squares(k, dims) else 24 * dims
         flops = 4 * (k * self.features + building) + (4 * dims**2 if layout == "shared" else 0)
         step = 1e-7 * k + 2e-8 * k * dims + matrices * dims**2 * (2e-8 + 4e-10 * dims)
-        speed = 1 if on_cpu() else 100
-        return (rows * (flops / 8e10 + 1.5e-9 * k) + step) / speed
+        return rows * (flops / 8e10 + 1.5e-9 * k) + step
 
     def may_skip(self, rows: int) -> bool:
         """Whether `skipping` is worth its program. In more columns, a box bounds too little."""
@@ -81,7 +80,8 @@ class Shape(NamedTuple):
         width = self.features + 2 * tall if squares else tall * (2 + (2 - lifted) * self.dims)
         fitting = 2**16 // (width + 2 * self.dims)
         if not on_cpu():
-            chunk = min(max(2**28 // (width * itemsize), 256), 2**18)
+            longest = 2**20 if rows > FEW_ROWS else FEW_ROWS
+            chunk = min(max(2**29 // (width * itemsize), 256), longest)
         else:
             # Sums are read and written once a chunk, so large ones need long chunks too.
             shortest = 128 if self.spherical else 512 // itemsize

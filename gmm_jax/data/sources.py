@@ -1,16 +1,16 @@
 """Feed rows to the pass in blocks: held on the devices, or read afresh from a large table."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from gmm_jax.core.device import on_cpu
+from gmm_jax.core.device import chosen, devices, on_cpu
 from gmm_jax.core.estep import Rows
 from gmm_jax.data import blocks, cluster, limits
 from gmm_jax.data.tiles import tile_order, tile_rows
@@ -33,6 +33,12 @@ def bucket(rows: int) -> int:
     return length
 
 
+def close_bucket(rows: int) -> int:
+    """For an accelerator, which passes over padding too: two lengths in each octave."""
+    step = 1 << max(rows.bit_length() - 2, 10)
+    return max(-(-rows // step), 1) * step
+
+
 def aligned(shape: tuple[int, ...], dtype: np.dtype, make: Any = np.empty) -> np.ndarray:
     """An array that JAX can use where it lies. It would copy any other, on another thread."""
     size = math.prod(shape) * dtype.itemsize
@@ -40,7 +46,7 @@ def aligned(shape: tuple[int, ...], dtype: np.dtype, make: Any = np.empty) -> np
     return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
-def padded(array: np.ndarray, pieces: int = 1) -> np.ndarray:
+def padded(array: np.ndarray, pieces: int = 1, bucket: Callable[[int], int] = bucket) -> np.ndarray:
     """``array`` cut into ``pieces``, each padded to a bucket."""
     each = -(-len(array) // pieces)
     length = bucket(each)
@@ -77,9 +83,15 @@ def by_gaps(absent: np.ndarray) -> list[np.ndarray]:
 
 def _room() -> float:
     """Free bytes on the host, or on its accelerators if they have fewer."""
-    stats = [device.memory_stats() or {} for device in jax.local_devices()]
+    stats = [device.memory_stats() or {} for device in devices()]
     free = sum(s.get("bytes_limit", np.inf) - s.get("bytes_in_use", 0) for s in stats)
     return min(limits.free_memory(), free)
+
+
+def mesh_for(rows: int) -> Mesh | None:
+    """The devices that share so many rows, if they are more than one."""
+    count = len(devices())
+    return Mesh(devices(), "rows") if count > 1 and rows >= LEAST_ROWS_A_DEVICE * count else None
 
 
 class Source:
@@ -113,18 +125,21 @@ class Source:
         )
         self.tiled = tiled and not self.streamed
         self.spans = blocks.spans(own, blocks.block_rows(values, None if on_cpu() else 2**28))
-        devices = jax.local_devices()
-        spread = len(devices) > 1 and len(own) >= LEAST_ROWS_A_DEVICE * len(devices)
-        self.mesh = Mesh(devices, "rows") if spread else None
-        self._held: dict[int, Block] = {}
+        self._own = len(own)
+        # By `jax.default_device`, and by the number of a block or None for the whole.
+        self._held: dict[tuple[Any, int | None], Block] = {}
+
+    @property
+    def mesh(self) -> Mesh | None:
+        return mesh_for(self._own)
 
     def __len__(self) -> int:
         return len(self.values)
 
     def block(self, index: int) -> Block:
         """Complete rows and rows with gaps apart, since the second kind need a slower kernel."""
-        if index in self._held:
-            return self._held[index]
+        if (key := (chosen(), index)) in self._held:
+            return self._held[key]
         span = self.spans[index]
         for ahead in self.spans[index + 2 : index + 3]:
             blocks.advise(self.values, ahead, "MADV_WILLNEED")
@@ -137,23 +152,26 @@ class Source:
             parts[0] = np.arange(len(x))[parts[0]][tile_order(complete, tile_rows(len(self)))]
         pieces = ([a if a is None else a[part] for a in (x, weights, labels)] for part in parts)
         turn = x.shape[1] > WIDE and not self.streamed and self.mesh is None and on_cpu()
-        block = tuple(self._place(self.mesh, piece, turn) for piece in pieces)
+        pad = padded if on_cpu() else partial(padded, bucket=close_bucket)
+        block = tuple(self._place(self.mesh, piece, pad, turn) for piece in pieces)
         if not self.streamed:
-            self._held[index] = block
+            self._held[key] = block
         return block
 
     def release(self, index: int) -> None:
         if self.streamed:
             blocks.advise(self.values, self.spans[index], "MADV_DONTNEED")
 
-    @cached_property
-    def whole(self) -> Rows:
+    @property
+    def whole(self) -> Block:
         """All rows in their order on one device, for work that picks among them."""
-        span = slice(0, len(self))
-        x, weights, labels = self._read(span)
-        if self.gaps and (empty := self._empty(span)).any():
-            weights = ~empty * (np.ones(len(x), x.dtype) if weights is None else weights)
-        return self._place(None, (x, weights, labels))
+        if (key := (chosen(), None)) not in self._held:
+            span = slice(0, len(self))
+            x, weights, labels = self._read(span)
+            if self.gaps and (empty := self._empty(span)).any():
+                weights = ~empty * (np.ones(len(x), x.dtype) if weights is None else weights)
+            self._held[key] = (self._place(None, (x, weights, labels), padded),)
+        return self._held[key]
 
     def _empty(self, span: slice) -> np.ndarray:
         return np.isnan(self.values[span]).all(1)
@@ -172,7 +190,9 @@ class Source:
     def _narrows(self) -> bool:
         return self.dtype.itemsize < self.values.itemsize
 
-    def _place(self, mesh: Mesh | None, arrays: Sequence[Any], turn: bool = False) -> Rows:
+    def _place(
+        self, mesh: Mesh | None, arrays: Sequence[Any], pad: Any, turn: bool = False
+    ) -> Rows:
         x, *extras = arrays
         pieces = 1 if mesh is None else mesh.size
         each = -(-len(x) // pieces)
@@ -183,10 +203,8 @@ class Source:
             (0 * self.shift, 0 * self.scale + 1) if self._narrows else (self.shift, self.scale)
         )
         gaps = most_gaps(np.isnan(x)) if self.gaps else 0
-        extras = jax.tree.map(lambda a: padded(a, pieces), extras)
-        x, weights, labels = jax.device_put(
-            (turned(x) if turn else padded(x, pieces), *extras), where
-        )
+        extras = jax.tree.map(lambda a: pad(a, pieces), extras)
+        x, weights, labels = jax.device_put((turned(x) if turn else pad(x, pieces), *extras), where)
         return Rows(x, 0 * stop, stop, shift, scale, weights, labels, gaps, turn)
 
 

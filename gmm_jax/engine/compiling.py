@@ -6,9 +6,10 @@ from enum import Enum, auto
 from typing import Any, Generic, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from gmm_jax.core.device import on_cpu
+from gmm_jax.core.device import devices, on_cpu, platform
 from gmm_jax.engine import compact
 from gmm_jax.engine.bundle import Bundle, bundled, opened
 
@@ -28,6 +29,11 @@ ONE_THREAD: dict[str, Any] = {
     "xla_cpu_multi_thread_eigen": False,
 }
 NO_LIBRARY = ONE_THREAD | {"xla_cpu_experimental_ynn_fusion_type": ""}
+GPU_OPTIONS: dict[str, Any] = {
+    # Choosing kernels by the clock takes long, and rounds otherwise in each process.
+    "xla_gpu_autotune_level": 0,
+    "xla_gpu_enable_triton_gemm": False,
+}
 
 
 class Style(Enum):
@@ -40,14 +46,20 @@ class Style(Enum):
     unaided = auto()
     # See `compact`.
     compact = auto()
+    # For an accelerator, where each array costs a transfer.
+    remote = auto()
+
+    @property
+    def bundles(self) -> bool:
+        return self in (Style.compact, Style.remote)
 
     def hold(self, runs: Any) -> Any:
         """A pytree or a bundle of runs, as programs of this style take and return them."""
-        return bundled(runs) if self is Style.compact else opened(runs)
+        return bundled(runs) if self.bundles else opened(runs)
 
-    def unless_compact(self, other: "Style") -> "Style":
-        """Runs that are compact in one program are so in all."""
-        return self if self is Style.compact else other
+    def unless_bundled(self, other: "Style") -> "Style":
+        """Runs that are bundled in one program are so in all."""
+        return self if self.bundles else other
 
 
 STYLE_OPTIONS: dict[Style, dict[str, Any]] = {
@@ -61,11 +73,11 @@ STYLE_OPTIONS: dict[Style, dict[str, Any]] = {
 
 
 @functools.cache
-def _options(style: Style) -> dict[str, Any] | None:
+def _options(style: Style, where: str) -> dict[str, Any] | None:
     """None if the backend refuses the style. XLA drops options freely. They only affect speed."""
-    if not on_cpu():
+    if where == "tpu":
         return None
-    options = CPU_OPTIONS | STYLE_OPTIONS[style]
+    options = CPU_OPTIONS | STYLE_OPTIONS[style] if where == "cpu" else GPU_OPTIONS
     try:
         jax.jit(lambda: (), compiler_options=options).lower().compile()
     except jax.errors.JaxRuntimeError:
@@ -80,7 +92,7 @@ def _wants_inline() -> bool:
     settings = jax.config.values
     return (
         on_cpu()
-        and jax.device_count() == 1
+        and len(devices()) == jax.process_count() == 1
         and settings.get("jax_cpu_enable_async_dispatch", False)
         and not settings.get("jax_compilation_cache_dir")
     )
@@ -103,6 +115,18 @@ def _jit(function: Callable[..., T], static: tuple[int, ...], options: Any) -> C
     return lambda *args: jitted(*args, never=never)[0]
 
 
+def _in_bundles(function: Callable[..., Any], jit: Callable[..., Any]) -> Callable[..., Any]:
+    """``function`` as `Program` calls it. ``jit`` makes the first argument static."""
+
+    def packed(constants: tuple[Any, ...], stacks: tuple[Bundle, ...], *shared: Any) -> Any:
+        found = function(*constants, *map(opened, stacks), *shared)
+        return tuple(Bundle.of(runs, jnp) for runs in found)
+
+    packed.__name__ = function.__name__
+    jitted = jit(packed)
+    return lambda *args: jax.device_get(jitted(*args))
+
+
 class Program(Generic[T]):
     """`jax.jit` for the host, put off until the first call so that import starts no backend.
 
@@ -112,22 +136,24 @@ class Program(Generic[T]):
 
     def __init__(self, function: Callable[..., T], static: int, stacked: int) -> None:
         self.function, self._static, self._end = function, static, static + stacked
-        self._made: dict[Style, Callable[..., Any]] = {}
+        self._made: dict[tuple[Style, str], Callable[..., Any]] = {}
 
     def _compiled(self, style: Style) -> Callable[..., Any]:
+        key = style, platform()
         # Of two threads that ask at once, both must get the one that is kept, with its cache.
-        return self._made.get(style) or self._made.setdefault(style, self._make(style))
+        return self._made.get(key) or self._made.setdefault(key, self._make(*key))
 
-    def _make(self, style: Style) -> Callable[..., Any]:
-        options = _options(style) or _options(Style.plain)
-        if style is Style.compact:
-            return compact.run_by_run(self.function, lambda f: _jit(f, (0,), options))
+    def _make(self, style: Style, where: str) -> Callable[..., Any]:
+        options = _options(style, where) or _options(Style.plain, where)
+        if style.bundles:
+            wrap = compact.run_by_run if style is Style.compact else _in_bundles
+            return wrap(self.function, lambda f: _jit(f, (0,), options))
         return _jit(self.function, tuple(range(self._static)), options)
 
     def __call__(self, *args: Any, style: Style = Style.plain) -> T:
         constants, shared = args[: self._static], args[self._end :]
         stacks = tuple(map(style.hold, args[self._static : self._end]))
-        if style is Style.compact:
+        if style.bundles:
             return self._compiled(style)(constants, stacks, *shared)
         return self._compiled(style)(*constants, *stacks, *shared)
 
@@ -142,4 +168,4 @@ def program(static: int = 0, stacked: int = 0) -> Callable[[Callable[..., T]], P
 
 
 def can_be_compact() -> bool:
-    return _options(Style.compact) is not None
+    return on_cpu() and _options(Style.compact, "cpu") is not None

@@ -17,7 +17,7 @@ from gmm_jax.engine.compiling import Style
 from gmm_jax.engine.monitor import Run, Status, Task
 from gmm_jax.engine.progress import Progress
 from gmm_jax.engine.relay import Leg, relay
-from gmm_jax.engine.runtime import cores, pick, precision, spread
+from gmm_jax.engine.runtime import pick, precision, spread
 from gmm_jax.engine.schedule import COMPILING, Schedule, power_of_two
 from gmm_jax.solvers.guard import Guarded
 
@@ -70,7 +70,7 @@ class Batch(NamedTuple):
 
 def drive(source: Source, tasks: Task, schedule: Schedule, watch: Watch | None = None) -> Outcome:
     """Run every task to its end. Ctrl-C ends them as `interrupted`, once any has a result."""
-    with precision():
+    with jax.default_device(schedule.device), precision():
         return _Driver(source, tasks, schedule).finish(watch or Watch())
 
 
@@ -102,7 +102,7 @@ class _Driver:
         self.source, self.schedule = source, schedule
         self.mesh = None if self.in_order else source.mesh
         # Programs that exchange sums between devices must be launched in one order.
-        self.threads = cores() if self.mesh is None else 1
+        self.threads = schedule.workers if self.mesh is None else 1
         self._writing = threading.Lock()
 
         count = len(tasks.seed)
@@ -125,7 +125,7 @@ class _Driver:
         self.runs: Run = self._runs.open()
 
     def _begin(self, rough: bool) -> tuple[Bundle, Bundle]:
-        style, begun = self.schedule.style.unless_compact(Style.hasty), []
+        style, begun = self.schedule.style.unless_bundled(Style.hasty), []
         for batch in self._pack(np.arange(len(self.rungs)), threads=1):
             found = programs.begin.on_bundles(rough, self._tasks.take(batch.lanes), style=style)
             begun.append(pick(found, slice(len(batch.members))))
@@ -160,7 +160,10 @@ class _Driver:
 
     @_state.setter
     def _state(self, state: Any) -> None:
-        runs, self.width, self.wasted, self.rungs, self.trace, self.lengths = state
+        runs, width, self.wasted, rungs, self.trace, self.lengths = state
+        # The state may come from another device, with a wider batch or a longer ladder.
+        self.width[...] = min(width, self.width)
+        self.rungs = np.minimum(rungs, len(self.schedule.ladder) - 1)
         self._runs = Bundle.of(runs)
         self.runs = self._runs.open()
 
@@ -177,12 +180,11 @@ class _Driver:
         return batches
 
     def _round(self, live: np.ndarray) -> None:
+        workers = self.schedule.workers
         # Go narrower once idle lanes have cost as much as compiling a narrower program would.
         if self.wasted > COMPILING:
-            self.width[...], self.wasted[...] = (
-                min(self.width, power_of_two(len(live) / 4 / cores())),
-                0,
-            )
+            self.width[...] = min(self.width, power_of_two(len(live) / 4 / workers))
+            self.wasted[...] = 0
         threads = min(self.threads, self.schedule.threads(len(live)))
         batches, width = self._pack(live, threads), int(self.width)
         units = -(-len(live) // width)
@@ -190,10 +192,10 @@ class _Driver:
         if self.split:
             self._split_steps(batches, count)
         else:
-            block = (self.source.whole,) if self.in_order else self.source.block(0)
+            block = self.source.whole if self.in_order else self.source.block(0)
             spread(lambda batch: self._fused_steps(batch, block, count), batches, threads)
-        if units <= cores() and width > 1:
-            self.wasted += (width - len(live) / cores()) * count * self.schedule.step
+        if units <= workers and width > 1:
+            self.wasted += (width - len(live) / workers) * count * self.schedule.step
         paused = self.runs.status == Status.inexact
         self.rungs[paused] += 1
         np.putmask(self.runs.status, paused, Status.running)

@@ -15,7 +15,7 @@ from gmm_jax.engine.bundle import Bundle, bundled, opened
 from gmm_jax.engine.compiling import Style
 from gmm_jax.engine.monitor import Status
 from gmm_jax.engine.runtime import spread
-from gmm_jax.engine.schedule import LONGEST_CALL
+from gmm_jax.engine.schedule import LONGEST_CALL, step_seconds
 
 
 class Leg:
@@ -34,7 +34,7 @@ class Leg:
 
     def _step(self, runs: Any) -> Any:
         arguments = self._tasks, runs, self.sums, self._accuracy
-        return programs.step_from_sums(*arguments, style=self._style.unless_compact(Style.plain))
+        return programs.step_from_sums(*arguments, style=self._style.unless_bundled(Style.plain))
 
     def add_up(self, mesh: Any, rows: Rows) -> np.ndarray:
         (sums,) = programs.partial_sums(self.plan, mesh, self._scorer, rows, style=self._style)
@@ -74,7 +74,7 @@ def _jobs(source: Source, shape: Shape, legs: list[Leg], threads: int) -> list[J
     wanted = threads if len(source.spans) * len(groups) < 4 * threads else 1
     for block, span in enumerate(source.spans):
         rows = span.stop - span.start
-        seconds = shape.seconds(rows) * sum(len(leg.sums) for leg in groups[0])
+        seconds = step_seconds(shape, rows) * sum(len(leg.sums) for leg in groups[0])
         pieces = max(min(wanted, int(seconds / 1e-4)), 1)
         pieces *= int(np.ceil(min(seconds / pieces / LONGEST_CALL, rows / 1024)))
         jobs += [Job(block, i, pieces, group) for group in groups for i in range(pieces)]

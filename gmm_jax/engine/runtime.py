@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from gmm_jax.core.device import has_float64, on_cpu
+from gmm_jax.core.device import chosen, has_float64
 from gmm_jax.core.promotion import usual_promotion
 
 T = TypeVar("T")
@@ -74,9 +74,7 @@ def precision() -> Iterator[None]:
 
 @functools.cache
 def cores() -> int:
-    """How many programs are worth running at once. One XLA loop over small chunks uses one core."""
-    if not on_cpu():
-        return 1
+    """Those of the CPU. One XLA loop over small chunks uses one of them."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -92,7 +90,7 @@ def spread(work: Callable[[Any], T], jobs: Sequence[Any], threads: int) -> list[
     After an error or Ctrl-C no further job begins, and those under way finish first.
     """
     results: list[Any] = [None] * len(jobs)
-    queue, stop = iter(range(len(jobs))), threading.Event()
+    queue, stop, device = iter(range(len(jobs))), threading.Event(), chosen()
 
     def drain() -> None:
         try:
@@ -105,7 +103,7 @@ def spread(work: Callable[[Any], T], jobs: Sequence[Any], threads: int) -> list[
             raise
 
     def helping() -> None:
-        with _own_settings():
+        with jax.default_device(device), _own_settings():
             drain()
 
     helpers = [_pool().submit(helping) for _ in range(min(threads, len(jobs)) - 1)]

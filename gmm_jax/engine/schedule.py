@@ -5,16 +5,18 @@ Every choice rests on shapes and estimated costs, never on a clock, so results r
 
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gmm_jax.core.device import on_cpu
+from gmm_jax.core.device import chosen, on_cpu
 from gmm_jax.core.estep import Plan
 from gmm_jax.core.lifted import lifts_squares
 from gmm_jax.core.planning import FEW_ROWS, Shape
+from gmm_jax.data.sources import mesh_for
 from gmm_jax.data.tiles import tile_rows
 from gmm_jax.engine.compiling import Style, can_be_compact
+from gmm_jax.engine.placement import placed
 from gmm_jax.engine.runtime import cores
 
 # In estimated seconds.
@@ -23,6 +25,8 @@ COMPILING = 1.5
 TINY_STEP = 2e-5
 WAKING_A_THREAD = 2e-4
 SPLITTING = 8e-4
+# An accelerator, as a number of CPU cores.
+ACCELERATION = 100
 # Most runs of a search, a grid or groups end within this many steps.
 SHORT_RUN = 64
 
@@ -48,9 +52,13 @@ def power_of_two(n: float) -> int:
     return 1 << max(int(np.ceil(n)) - 1, 0).bit_length()
 
 
+def step_seconds(shape: Shape, rows: int) -> float:
+    return shape.seconds(rows) / (1 if on_cpu() else ACCELERATION)
+
+
 def _width(shape: Shape, rows: int, runs: int, work: Work) -> int:
     """Lanes share a chunk's features, and share the fixed cost of each operation."""
-    step = shape.seconds(rows)
+    step = step_seconds(shape, rows)
     if not on_cpu():
         return min(power_of_two(runs), power_of_two(0.02 / step), 1024)
     if work is Work.groups:
@@ -71,18 +79,19 @@ def _deepest(shape: Shape, rows: int, width: int, work: Work, compact: bool) -> 
     return min(power_of_two(2 * light), 64) if compact else min(power_of_two(light), 16)
 
 
-def _pays_to_split(seconds: float, runs: int, work: Work) -> bool:
+def _pays_to_split(seconds: float, runs: int, work: Work, workers: int) -> bool:
     """Whether threads should share each pass, and not take a run each."""
     if work is Work.search:
-        return cores() > 1 and seconds > 3 * SPLITTING
-    return work is Work.runs and runs < cores() and seconds > SPLITTING
+        return workers > 1 and seconds > 3 * SPLITTING
+    return work is Work.runs and runs < workers and seconds > SPLITTING
 
 
 @dataclass(frozen=True)
 class Schedule:
     """``ladder`` lists (lifted, dtype) from fastest to most accurate. With ``split``, the host
     adds up each pass from pieces of the rows; otherwise whole blocks of steps are one call,
-    which takes up to ``depth`` units of ``width`` runs."""
+    which takes up to ``depth`` units of ``width`` runs. On ``device``, so many ``workers`` run at
+    once, and a step of one run takes about ``step`` seconds."""
 
     shape: Shape
     rows: int
@@ -92,20 +101,33 @@ class Schedule:
     split: bool
     depth: int
     style: Style
+    device: Any
+    workers: int
+    step: float
 
     @classmethod
     def choose(
-        cls, shape: Shape, rows: int, precision: Precision, runs: int, work: Work, plain: bool
+        cls, shape: Shape, rows: int, precision: Precision, runs: int, work: Work, gaps: bool
     ) -> "Schedule":
-        """For ``runs`` at a time. ``plain`` rows have no gaps, and are on one device."""
-        step = shape.seconds(rows)
+        """For ``runs`` at a time."""
+        seconds = shape.seconds(rows) * max(runs / cores(), 1)
+        with placed(seconds, long_run=work is Work.runs):
+            return cls._here(shape, rows, precision, runs, work, gaps)
+
+    @classmethod
+    def _here(
+        cls, shape: Shape, rows: int, precision: Precision, runs: int, work: Work, gaps: bool
+    ) -> "Schedule":
+        step, workers = step_seconds(shape, rows), cores() if on_cpu() else 1
+        plain = not gaps and mesh_for(rows) is None
         small = shape.is_small(rows, batched=work is Work.runs and runs >= 8)
         compact = plain and small and can_be_compact()
         width = 1 if compact else _width(shape, rows, runs, work)
         split = width * step > LONGEST_CALL
         # A lone component's sums do not depend on it, and one compiled loop makes them only once.
         if not (plain and shape.components == 1):
-            split |= _pays_to_split(step * np.dtype(precision.first).itemsize / 8, runs, work)
+            seconds = step * np.dtype(precision.first).itemsize / 8
+            split |= _pays_to_split(seconds, runs, work, workers)
 
         tiny = step < TINY_STEP and runs <= 32 and rows * shape.components * shape.dims < 20_000
         ladder = [*((not compact, dtype) for dtype in precision), (False, precision.last)]
@@ -113,14 +135,11 @@ class Schedule:
             # The fast kernels could not repay a second program, or would share no features.
             ladder = ladder[-1:]
         style = Style.hasty if tiny else Style.serial if work is Work.grid else Style.plain
-        units = runs if compact and tiny else runs / width / cores()
+        units = runs if compact and tiny else runs / width / workers
         depth = min(power_of_two(units), _deepest(shape, rows, width, work, compact))
-        style = Style.compact if compact else style
-        return cls(shape, rows, work, tuple(dict.fromkeys(ladder)), width, split, depth, style)
-
-    @property
-    def step(self) -> float:
-        return self.shape.seconds(self.rows)
+        style = Style.compact if compact else style if on_cpu() else Style.remote
+        rungs = tuple(dict.fromkeys(ladder))
+        return cls(shape, rows, work, rungs, width, split, depth, style, chosen(), workers, step)
 
     @property
     def most_steps(self) -> int:
@@ -151,7 +170,7 @@ class Schedule:
             plan.lanes * shape.components, shape.dims
         )
         large = plan.lifted and squares and shape.features > 512 and plan.dtype == "float32"
-        return self.style.unless_compact(Style.unaided if large else Style.serial)
+        return self.style.unless_bundled(Style.unaided if large else Style.serial)
 
     def accuracy(self, rung: int) -> np.ndarray:
         plan = self.plan(rung, 1)
@@ -161,7 +180,7 @@ class Schedule:
     def threads(self, runs: int) -> int:
         """Groups bring their own threads. A short run takes about ten steps."""
         brief = self.style is Style.compact and 10 * runs * self.step < WAKING_A_THREAD
-        return 1 if brief or self.work is Work.groups else cores()
+        return 1 if brief or self.work is Work.groups else self.workers
 
     def steps(self, width: int, units: int) -> int:
         """Steps between returns to the host, which drops finished runs and hears Ctrl-C.
@@ -169,7 +188,8 @@ class Schedule:
         Split steps come back after every piece anyway, and stop only to report and to save.
         """
         step = self.step * width
-        steps = LONGEST_CALL / step / (1 if self.split else min(self.depth, -(-units // cores())))
-        if width > 1 and units > cores():
+        each = 1 if self.split else min(self.depth, -(-units // self.workers))
+        steps = LONGEST_CALL / step / each
+        if width > 1 and units > self.workers:
             steps = min(steps, 8 if self.work is Work.groups else max(0.01 / step, 16))
         return int(np.clip(steps * (10 if self.split else 1), 1, self.most_steps))

@@ -14,6 +14,7 @@ from gmm_jax.core.penalty import Penalty
 from gmm_jax.core.planning import Shape
 from gmm_jax.data.sources import Source
 from gmm_jax.engine.compiling import program
+from gmm_jax.engine.placement import placed
 from gmm_jax.engine.runtime import precision, widest
 from gmm_jax.solvers.stepwise import StepwiseEM
 
@@ -48,13 +49,15 @@ def update(
     that, so batches may differ in size.
     """
     middle, shape = np.asarray(params.weights @ params.means), Shape.of(params)
-    rows = Source(
+    source = Source(
         x, weights, None, kept=slice(None), shift=middle, scale=np.ones_like(middle),
         dtype=widest(), gaps=bool(np.isnan(x).any()), shared=False,
-    ).whole  # fmt: skip
-    plan = shape.plan(False, widest().name, len(rows.x))
+    )  # fmt: skip
     centred = replace(params, means=params.means - middle, family=None)
-    step = _step(plan, family, centred, rows, weights.sum(), float(seen), float(ridge))
+    with placed(shape.seconds(len(x))):
+        (rows,) = source.whole
+        plan = shape.plan(False, widest().name, len(rows.x))
+        step = _step(plan, family, centred, rows, weights.sum(), float(seen), float(ridge))
     new, score = jax.tree.map(lambda a: np.array(a, float), step)
     if not all(np.isfinite(a).all() for a in jax.tree.leaves(new)):
         raise ValueError("the batch is beyond the range of float64. Look for a mistyped value.")

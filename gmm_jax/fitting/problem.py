@@ -19,6 +19,7 @@ from gmm_jax.data.checks import Dataset
 from gmm_jax.engine.compiling import program
 from gmm_jax.engine.driver import Outcome, Watch, drive
 from gmm_jax.engine.monitor import Task
+from gmm_jax.engine.placement import placed
 from gmm_jax.engine.runtime import precision, stack
 from gmm_jax.engine.schedule import Schedule, Work
 from gmm_jax.engine.tasks import Budget, build_tasks, fewest_rows, with_spare_slots
@@ -170,7 +171,8 @@ class Problem:
     @precision()
     def _check_can_hold(self, init: list[Params], points: Params, held: np.ndarray) -> None:
         """A start is moved into its family, which changes the volume of any that lay outside."""
-        inside = jax.device_get(_projected(points, self.family))
+        with placed():
+            inside = jax.device_get(_projected(points, self.family))
         volumes = np.log(inside.widths * self.ground.scaling.scale).sum(-1)
         for params, volume in zip(init, volumes, strict=True):
             if (
@@ -229,8 +231,8 @@ class Problem:
         """A search or a grid runs on the sample."""
         ground = self.ground
         source = ground.source if work is Work.runs else ground.sample_source
-        plain = source.mesh is None and not ground.data.absent.any()
-        return Schedule.choose(self.shape, len(source), ground.precision, runs, work, plain)
+        gaps = bool(ground.data.absent.any())
+        return Schedule.choose(self.shape, len(source), ground.precision, runs, work, gaps)
 
     def solve(
         self,

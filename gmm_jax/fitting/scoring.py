@@ -19,6 +19,7 @@ from gmm_jax.data.checks import refuse_infinite
 from gmm_jax.data.sources import by_gaps, most_gaps, padded
 from gmm_jax.data.tables import Table
 from gmm_jax.engine.compiling import Style, program
+from gmm_jax.engine.placement import placed
 from gmm_jax.engine.runtime import cores, precision, spread, widest
 
 BLOCK_CELLS = 2**19
@@ -43,6 +44,12 @@ def _lifted_reach(params: Params) -> float:
 @precision()
 def score(answer: Callable[..., Any], params: Params, table: Table) -> np.ndarray:
     """One of the functions of `density`, for every row of the table."""
+    seconds = Shape.of(params).seconds(len(table.values)) / cores()
+    with placed(seconds):
+        return _score(answer, params, table)
+
+
+def _score(answer: Callable[..., Any], params: Params, table: Table) -> np.ndarray:
     values, shape, dtype = table.values, Shape.of(params), widest()
     width = {
         density.probabilities: shape.components,
@@ -107,5 +114,6 @@ def draw(params: Params, n: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
         count = span.stop - span.start
         points[span], labels[span] = drawn[:count] + middle, which[:count]
 
-    spread(fill, blocks.spans(range(n), size), cores())
+    with placed():
+        spread(fill, blocks.spans(range(n), size), cores())
     return points, labels

@@ -8,7 +8,6 @@ from functools import partial
 import jax
 import numpy as np
 
-from gmm_jax.core.device import on_cpu
 from gmm_jax.core.families import family_named
 from gmm_jax.core.model import Model
 from gmm_jax.core.params import Params
@@ -49,7 +48,7 @@ class GroupBatch:
         self.budget, self.progress = replace(budget, patience=PATIENCE, brisk=BRISK), progress
         self.shape = Shape.within(family_named(family), k, len(rows.table.columns))
         exact = Precision(rows.dtype, rows.dtype)
-        self.schedule = Schedule.choose(self.shape, 128, exact, 1024, Work.groups, not rows.gaps)
+        self.schedule = Schedule.choose(self.shape, 128, exact, 1024, Work.groups, rows.gaps)
         self.fits: dict[int, Fit] = {}
         self._starts = len(KINDS) if seeds is None else seeds
         self._to_beat = np.full(len(rows.sizes), -np.inf)
@@ -132,12 +131,13 @@ def _pieces(rows: Stack, groups: Numbers, most: int, k: int, tries: int) -> list
     """Even shares for the threads, each within a factor of 8 in size to bound the padding."""
     groups, dims = groups[np.argsort(-rows.sizes[groups], kind="stable")], len(rows.table.columns)
     sizes, pieces = np.minimum(rows.sizes[groups], most), []
-    room = CELLS_AT_ONCE * (1 if on_cpu() else 32)
     for like in np.unique(classes := np.log2(sizes[:1] / sizes) // 3):
         members = groups[classes == like]
         each = (sizes[classes == like][0] + ROWS_A_GROUP) * (dims + k)
         cells = len(members) * (each + tries * k * dims * max(dims, k))
-        count = -(-cells // (room * cores())) * cores() if 16 * cells > room else 1
+        count = (
+            -(-cells // (CELLS_AT_ONCE * cores())) * cores() if 16 * cells > CELLS_AT_ONCE else 1
+        )
         pieces += [members[i::count] for i in range(min(count, len(members)))]
     return pieces
 
