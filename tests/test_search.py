@@ -65,3 +65,19 @@ def test_a_lone_start_is_trusted_only_if_it_looks_gaussian(monkeypatch, heavy_ta
     monkeypatch.setattr(search, "drive", lambda *a: rounds.append(1) or drive(*a))
     assert gj.fit(x, 2).params.weights == pytest.approx(0.5, abs=0.01)
     assert (len(rounds) > 1) == heavy_tails
+
+
+def test_runs_that_are_slow_to_settle_get_longer_trials(monkeypatch):
+    rng = np.random.default_rng(0)
+    x = rng.lognormal(size=(4000, 8)) @ rng.normal(size=(8, 8))
+    lengths, drive = [], search.drive
+
+    def watched(source, tasks, *rest):
+        lengths.append(tasks.rules.max_passes[0])
+        return drive(source, tasks, *rest)
+
+    monkeypatch.setattr(search, "drive", watched)
+    hard = gj.fit(x, 8)
+    assert lengths[0] < lengths[-1]
+    monkeypatch.setattr(search, "SLOW_CLIMB", np.inf)
+    assert gj.fit(x, 8).log_likelihood < hard.log_likelihood

@@ -69,6 +69,7 @@ def fit_grid(
         for _ in range(2):
             grid.borrow()
             grid.contend()
+        grid.outgrow()
         grid.revive()
         watch.progress.stage = "converging models"
         return grid.converge(budget)

@@ -158,18 +158,32 @@ class Grid:
                     if (key := (j, problem.ground, problem.family.layout)) not in converted:
                         converted[key] = problem.given(offer)
                     points.append(converted[key])
-            smaller = self.problems[i - 1]
-            follows = smaller.family_name == problem.family_name and smaller.k == problem.k - 1
-            if (
-                follows
-                and np.isfinite(self.score(i - 1))
-                and self._claim(self.best[i - 1], i - 1, i)
-            ):
-                points.append(Moves(problem, pick(self.best[i - 1].params, 0), rng).grow())
-            return _once(stack([self.best[i].params, *points]), against(self.best[i], TRIAL))
+            return self._trial_from(i, [*points, *self._grown(i, rng)])
 
         if not self.interrupted:
             self.improve(search_for)
+
+    def _grown(self, i: int, rng: np.random.Generator) -> list[Params]:
+        """The model's own K − 1 with a split, if there is one that it has not begun from."""
+        problem, smaller = self.problems[i], self.problems[i - 1]
+        follows = smaller.family_name == problem.family_name and smaller.k == problem.k - 1
+        if follows and np.isfinite(self.score(i - 1)) and self._claim(self.best[i - 1], i - 1, i):
+            return [Moves(problem, pick(self.best[i - 1].params, 0), rng).grow()]
+        return []
+
+    def _trial_from(self, i: int, points: list[Params]) -> Search:
+        return _once(stack([self.best[i].params, *points]), against(self.best[i], TRIAL))
+
+    def outgrow(self) -> None:
+        """Leave no leader untried with one more component. A search may just have lifted it."""
+        rng, count = np.random.default_rng(self.seed), len(self.problems)
+        while not self.interrupted:
+            larger = min(range(count), key=self.score) + 1
+            if larger == count or not (points := self._grown(larger, rng)):
+                return
+            self.improve({larger: self._trial_from(larger, points)}.get)
+            if self.score(larger) < self.score(larger - 1):
+                self.contend()
 
     def contend(self) -> None:
         """Give the full search to the models that could still win."""

@@ -26,6 +26,8 @@ Search = Generator[tuple[Params, Budget], Outcome, None]
 REAL_GAIN = 2e-4
 # A smaller one is kept, but is no reason to search afresh. Spare components offer many such.
 TELLING_GAIN = 1e-3
+# A run that gains more in its second whole trial is far from its optimum.
+SLOW_CLIMB = 1e-2
 MOST_ROUNDS = 40
 PATIENCE_WITH_A_SPARE = 6
 # A `misfit` that one Gaussian component in 700 reaches by chance.
@@ -64,6 +66,10 @@ class Effort(NamedTuple):
         if step < 1e-4:
             return cls(starts=2, moves=7, passes=24, patience=3, thrifty=True)
         return cls(starts=1, moves=3, passes=18, patience=2, thrifty=True)
+
+    def for_slow_runs(self) -> "Effort":
+        """Short trials cannot rank them, and data that makes them slow has many optima."""
+        return self._replace(moves=7, passes=48)
 
 
 def fresh_starts(problem: Problem, seed: int, kinds: Sequence[str], first: int = 0) -> Params:
@@ -131,13 +137,13 @@ def _has_spare(problem: Problem, moves: Moves) -> bool:
 def explore(problem: Problem, seed: int, best: Outcome | None = None) -> Search:
     """The default search, from fresh starts or from the one run ``best``."""
     rng, effort = np.random.default_rng(seed), Effort.of(problem)
-    trial, labelled = trial_of(effort.passes), problem.ground.sample.labels is not None
+    labelled = problem.ground.sample.labels is not None
     # Where runs are dear, the bold starts wait to see whether one quick one leaves any doubt.
     waiting, unanimous = best is None and effort.thrifty and not labelled, False
     if best is None:
         kinds = QUICK[:1] if problem.k == 1 else effort.starts * (QUICK + BOLD)
         points = best_start(problem, seed) if waiting else fresh_starts(problem, seed, kinds)
-        outcome = yield points, trial
+        outcome = yield points, trial_of(effort.passes)
         best = pick(outcome, outcome.ranking()[:1])
         level = outcome.objective > best.objective[0] - REAL_GAIN
         unanimous = not waiting and level.mean() >= 0.75
@@ -167,16 +173,20 @@ def explore(problem: Problem, seed: int, best: Outcome | None = None) -> Search:
             trials.append(fresh_starts(problem, seed, QUICK + BOLD, first=100 + 4 * round_))
         elif waiting and not round_:
             trials.append(fresh_starts(problem, seed, effort.starts * BOLD, first=50))
-        outcome = yield stack(trials), against(best, trial)
+        outcome = yield stack(trials), against(best, trial_of(effort.passes))
 
         winner, unmoved = outcome.ranking()[0], outcome.objective[0]
+        unfinished = effort.thrifty and outcome.sound[0] and outcome.status[0] == "budget"
+        if climbing := unfinished and unmoved > best.objective[0] + SLOW_CLIMB:
+            effort = effort.for_slow_runs()
         best = pick(outcome, [winner])
         gain = best.objective[0] - unmoved if outcome.sound[0] else np.inf if best.sound[0] else 0
-        failures = 0 if gain > TELLING_GAIN else failures + (gain <= REAL_GAIN)
+        moved_on = climbing or gain > REAL_GAIN
+        failures = 0 if gain > TELLING_GAIN else failures + (not moved_on)
         hopeful = effort.thrifty and not problem.slots and _has_spare(problem, moves)
         if failures >= (PATIENCE_WITH_A_SPARE if hopeful else effort.patience):
             return
-        moves, tried = (None, 0) if gain > REAL_GAIN else (moves, tried + effort.moves)
+        moves, tried = (None, 0) if moved_on else (moves, tried + effort.moves)
 
 
 def suspects(problem: Problem, point: Params) -> np.ndarray:
