@@ -26,6 +26,7 @@ from gmm_jax.fitting.options import Prior
 from gmm_jax.fitting.result import Fit
 from gmm_jax.fitting.scoring import score
 from gmm_jax.fitting.search.choice import USUAL_KS, best_of, fit_grid
+from gmm_jax.fitting.unseen import with_unseen_noted
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -123,7 +124,11 @@ def select(
             except KeyboardInterrupt:
                 fits = [replace(fit, status="interrupted") for fit in fits]
     criterion = criterion if criterion in scores else "bic"
-    return Selection(best_of(fits, scores[criterion], criterion), tuple(fits), criterion, scores)
+    best = with_unseen_noted(best_of(fits, scores[criterion], criterion), data)
+    if beyond := [one for one in ks if one > max(slots, len(sample.x))]:
+        note = f"K of {beyond[0]} or more was not tried: there are {len(sample.x)} distinct rows."
+        best = replace(best, notes=(*best.notes, note))
+    return Selection(best, tuple(fits), criterion, scores)
 
 
 def _one_of_each_volume(names: list[str], prior: bool) -> list[str]:

@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy.stats import norm
 
 import gmm_jax as gj
 
@@ -76,3 +77,30 @@ def test_it_refits_the_same_model_or_refuses(fit):
             gj.bootstrap(model, x)
     with pytest.raises(ValueError, match="level"):
         gj.bootstrap(fit, X, level=95)
+
+
+def test_errors_of_a_billion_counts_match_the_fisher_information():
+    grid = np.arange(-5, 8, 0.05)
+
+    def shares(weight, *rest):
+        p = weight * norm.pdf(grid, *rest[:2]) + (1 - weight) * norm.pdf(grid, *rest[2:])
+        return p / p.sum()
+
+    truth, total = np.array([0.4, 0, 1, 2, 1]), 10**9
+    p, steps = shares(*truth), 1e-6 * np.eye(5)
+    slopes = np.array([shares(*truth + h) - shares(*truth - h) for h in steps]) / 2e-6
+    errors = np.linalg.inv(total * slopes / p @ slopes.T).diagonal() ** 0.5
+    counts = np.random.default_rng(0).multinomial(total, p)
+    got = gj.bootstrap(gj.fit(grid, 2, weights=counts), grid, weights=counts)
+    np.testing.assert_allclose(got.means.error[:, 0], errors[[1, 3]], rtol=0.2)
+
+
+def test_a_mean_that_no_row_shows_is_named_and_has_no_interval():
+    x = X.copy()
+    x[:120, 1] = np.nan
+    fit = gj.fit(x, 2)
+    got = gj.bootstrap(fit, x, replicates=20)
+    for notes in fit.notes, got.notes:
+        assert any('component 0 has a value in column "x2"' in note for note in notes)
+    assert np.isnan(got.means.low).tolist() == [[False, True], [False, False]]
+    assert np.isnan(got.covariances.error).sum((1, 2)).tolist() == [3, 0]

@@ -1,6 +1,7 @@
 import itertools
 from functools import partial
 
+import jax
 import numpy as np
 import pytest
 from reference import FAITHFUL, IRIS, groups, log_density, posterior
@@ -116,3 +117,21 @@ def test_cross_validation_refuses_a_column_that_one_fold_would_leave_constant():
     x = np.c_[np.random.default_rng(0).normal(size=60), np.arange(60) == 5]
     with pytest.raises(ValueError, match='one fold of cross-validation, column "x2"'):
         gj.select(x, criterion="cv")
+
+
+def test_a_k_that_cannot_be_fitted_is_named():
+    best = gj.select(np.random.default_rng(0).normal(size=12), [2, 50], families="full").best
+    assert best.notes[-1] == "K of 50 or more was not tried: there are 12 distinct rows."
+
+
+def test_no_leader_is_left_untried_with_one_more_component(monkeypatch):
+    fresh = grid.Grid.fresh
+
+    def stuck_at_three(self, problem):
+        copies = jax.tree.map(lambda a: a.repeat(3, 1), fresh(self, self.problems[0]))
+        return copies if problem.k == 3 else fresh(self, problem)
+
+    monkeypatch.setattr(grid.Grid, "fresh", stuck_at_three)
+    for step in "borrow", "contend":
+        monkeypatch.setattr(grid.Grid, step, lambda self: None)
+    assert gj.select(X, [1, 2, 3], families="full").best.k == 3

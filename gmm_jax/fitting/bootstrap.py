@@ -8,17 +8,19 @@ from jaxtyping import Float
 from scipy.optimize import linear_sum_assignment
 
 from gmm_jax import solvers
+from gmm_jax.core.families import family_named
 from gmm_jax.core.params import Params
 from gmm_jax.data import limits
 from gmm_jax.data.checks import load
 from gmm_jax.data.sources import bucket
 from gmm_jax.engine.driver import Outcome, Watch, drive
 from gmm_jax.engine.progress import Progress
-from gmm_jax.engine.runtime import cores, pick, precision, stack
+from gmm_jax.engine.runtime import cores, pick, precision, stack, widest
 from gmm_jax.engine.tasks import Budget
 from gmm_jax.fitting import options
 from gmm_jax.fitting.problem import Problem
 from gmm_jax.fitting.result import Fit
+from gmm_jax.fitting.unseen import Pairs, never_seen, unseen_notes
 
 WEIGHTS_AT_ONCE = 2**23
 # Gaining this much log-likelihood moves an estimate by a fifth of its standard error.
@@ -84,6 +86,9 @@ def bootstrap(
     else:
         data = load(fit.table(x), None, None, weights, labels)
     at_once = min(max(WEIGHTS_AT_ONCE // bucket(len(data.values)), cores()), replicates + 1, 1024)
+    # A resample has a few nats to gain in all, however many rows share them.
+    budget = replace(budget, tol=min(tol, SAME_OPTIMUM / data.count))
+    dtype = widest() if dtype is None else dtype
     problem = Problem.of(
         data, fit.k, fit.family, dtype=dtype, prior=prior, fixed=fixed, ridge=ridge, runs=at_once,
         needs_starts=False,
@@ -116,7 +121,9 @@ def bootstrap(
     if labels is None and fixed is None:
         points = _matched(points, pick(start, 0))
     points = replace(problem.ground.scaling.restore(points), family=fit.family)
-    return _summary(fit, points, level, statuses, data.notes)
+    unseen = never_seen(fit, data)
+    notes = (*data.notes, *unseen_notes(data.table, unseen))
+    return _summary(fit, points, level, statuses, notes, unseen)
 
 
 def _resample(weights: Float[np.ndarray, " rows"], seed: list[int]) -> Float[np.ndarray, " rows"]:
@@ -155,8 +162,9 @@ def _matched(points: Params, reference: Params) -> Params:
 
 
 def _summary(
-    fit: Fit, points: Params, level: float, statuses: list[str], notes: tuple[str, ...]
-) -> Bootstrap:
+    fit: Fit, points: Params, level: float, statuses: list[str], notes: tuple[str, ...],
+    unseen: Pairs,
+) -> Bootstrap:  # fmt: skip
     count, lost = len(points.logits), statuses.count("degenerate") + statuses.count("non_finite")
     if count < 2 and "interrupted" in statuses:
         raise KeyboardInterrupt
@@ -169,10 +177,16 @@ def _summary(
     if "interrupted" in statuses:
         notes += (f"Interrupted after {count:,} replicates.",)
 
-    def interval(part: str) -> Interval:
-        draws = getattr(points, part)
+    def interval(part: str, unknown: Any) -> Interval:
+        draws = np.where(unknown, np.nan, getattr(points, part))
         low, high = np.quantile(draws, [(1 - level) / 2, (1 + level) / 2], 0, method="weibull")
         return Interval(getattr(fit.params, part), low, high, draws.std(0, ddof=1))
 
-    weights, means, covariances = map(interval, options.PARTS)
+    # Refits leave alone what the rows say nothing of, which would pass for certainty.
+    family = family_named(fit.family)
+    spreads = unseen.all(0) if family.equal_shape else unseen
+    if family.layout == "diagonal":
+        spreads = spreads & np.eye(len(fit.columns), dtype=bool)
+    unknown = False, unseen.diagonal(0, 1, 2), spreads
+    weights, means, covariances = map(interval, options.PARTS, unknown)
     return Bootstrap(weights, means, covariances, level, points, lost, notes)

@@ -18,7 +18,7 @@ from gmm_jax.fitting.result import Fit, Trace
 from gmm_jax.fitting.scoring import column_precisions, score
 
 ENDINGS = {
-    "budget": "The fit ended when its passes ran out. To go on, raise --max-passes (max_passes=).",
+    "budget": "The fit ended when its passes ran out. Rerun with more --max-passes (max_passes=).",
     "non_finite": "The solver diverged. Lower its learning rate, or use EM.",
     "interrupted": "The fit was interrupted: this is the best point that it had reached.",
 }

@@ -20,6 +20,7 @@ from gmm_jax.fitting.options import Prior
 from gmm_jax.fitting.problem import Problem
 from gmm_jax.fitting.result import Fit
 from gmm_jax.fitting.search.choice import USUAL_KS, best_of, fit_grid
+from gmm_jax.fitting.unseen import with_unseen_noted
 
 
 def fit(
@@ -74,7 +75,7 @@ def fit(
         chosen = best_of(fits, [one.bic for one in fits], "bic")
         plain = init is None and name == solvers.DEFAULT and budget == Budget() and not checkpoint
         if plain or chosen.status == "interrupted":
-            return chosen
+            return with_unseen_noted(chosen, data)
         k, notes = chosen.k, chosen.notes[-1:]
     problem = Problem.of(
         data, k, family, dtype=dtype, prior=prior, fixed=fixed, ridge=ridge,
@@ -95,7 +96,7 @@ def fit(
                 notes += (
                     "A component was empty or a duplicate, and was moved to where it is of use.",
                 )
-    return replace(result, notes=result.notes + notes)
+    return with_unseen_noted(replace(result, notes=result.notes + notes), data)
 
 
 def check_init(init: Any, fixed: Any) -> bool:
