@@ -302,3 +302,25 @@ print(f"{fit.log_likelihood:.3f}")
     strict = {"NUMPY_RANK_PROMOTION": "raise", "NUMPY_DTYPE_PROMOTION": "strict", "DEBUG_NANS": "1"}
     env = os.environ | {f"JAX_{name}": value for name, value in strict.items()}
     assert subprocess.check_output([sys.executable, "-c", script], env=env).strip() == b"-1130.264"
+
+
+def test_a_square_that_could_be_shared_or_diagonals_is_refused():
+    weights, means = [0.5, 0.5], np.eye(2)
+    for correlation in 0.5, -0.5:
+        shared = np.array([[1, 10 * correlation], [10 * correlation, 100]])
+        with pytest.raises(ValueError, match=r"covariances\[None\]"):
+            gj.Params.from_moments(weights, means, shared)
+    for diagonals in np.ones((2, 2)), np.array([[4.0, 1], [2, 4]]):
+        np.testing.assert_allclose(
+            gj.Params.from_moments(weights, means, diagonals).scales ** 2, diagonals
+        )
+
+
+def test_a_weight_that_underflows_leaves_gradients_finite():
+    means, x = 3 * jnp.eye(2), jnp.ones((2, 2))
+
+    def height(logits):
+        mixture = gj.Params.from_moments(jax.nn.softmax(logits), means, jnp.ones(2))
+        return gj.log_likelihood(mixture, x)
+
+    np.testing.assert_allclose(jax.grad(height)(jnp.array([0.0, -200])), 0, atol=1e-6)

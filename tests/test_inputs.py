@@ -53,3 +53,9 @@ def test_numbered_columns_in_another_order_are_not_guessed():
             gj.fit(fitted, 1).predict(scored)
     with pytest.raises(ValueError, match="position and another's name"):
         gj.fit(frame.set_axis([1, 2], axis=1), 1, columns=[1])
+
+
+def test_minus_zero_is_the_same_row_as_zero():
+    rounded = np.round(np.random.default_rng(0).normal(size=500))
+    with pytest.raises(ValueError, match=f"has {len(np.unique(rounded))}$"):
+        gj.fit(rounded, 12)

@@ -54,13 +54,14 @@ class Params:
                 f"or (K,), but the shapes are {', '.join(str(a.shape) for a in arrays)}"
             )
         family = "spherical" if covariances.ndim == 1 and dims > 1 else None
+        if xp is np:
+            _check_moments(weights, means, covariances)
         if covariances.ndim == 1:
             covariances = xp.broadcast_to(covariances[:, None], means.shape)
-        if xp is jnp:
-            return cls(jnp.log(weights), means, factors.root(covariances), family)
-        scales = _checked_scales(weights, means, covariances)
-        with np.errstate(divide="ignore"):
-            return cls(np.log(weights), means, scales, family)
+        # A weight that has underflowed to 0 must not turn every gradient into NaN.
+        logits = xp.where(weights == 0, -np.inf, xp.log(xp.where(weights == 0, 1, weights)))
+        root = checked_scales if xp is np else factors.root
+        return cls(logits, means, root(covariances), family)
 
     @property
     def log_weights(self) -> Float[Any, " components"]:
@@ -89,11 +90,29 @@ class Params:
         return xp.broadcast_to(square, (*self.means.shape, dims)).copy()
 
 
-def _checked_scales(weights: np.ndarray, means: np.ndarray, covariances: np.ndarray) -> Any:
+def _check_moments(weights: np.ndarray, means: np.ndarray, covariances: np.ndarray) -> None:
     if not all(np.isfinite(a).all() for a in (weights, means, covariances)):
         raise ValueError("weights, means and covariances must be finite")
     if weights.min() < 0 or weights.sum() == 0:
         raise ValueError("weights must not be negative, nor all zero")
+    square = covariances.shape == 2 * means.shape[1:] and covariances.size > 1
+    if square and np.allclose(covariances, covariances.T, atol=0) and _is_definite(covariances):
+        raise ValueError(
+            "with K = D, these covariances could be one shared matrix or K diagonals. For a shared "
+            "one, pass covariances[None]. For diagonals, use Params(log weights, means, standard "
+            "deviations)."
+        )
+
+
+def _is_definite(matrix: np.ndarray) -> bool:
+    widths = np.sqrt(np.maximum(matrix.diagonal(), 0))
+    return widths.all() and np.linalg.eigvalsh(matrix / widths / widths[:, None])[0] > 1e-6
+
+
+def checked_scales(covariances: np.ndarray) -> Any:
+    """The factors of (K, D) variances or of a stack of matrices, on the host."""
+    if not np.isfinite(covariances).all():
+        raise ValueError("covariances must be finite")
     if covariances.ndim == 2:
         if covariances.min() <= 0:
             raise ValueError("variances must be positive")

@@ -107,7 +107,8 @@ def draw(data: Dataset, size: int) -> Sample:
     unit[np.isnan(unit)] = -1
     mix = 1 + np.random.default_rng(0).random(len(cells))
     order = np.argsort((unit * mix[:, None]).sum(0) + labels * np.pi)
-    x, amounts, labels = x.take(order, 0), amounts.take(order, 0), labels[order]
+    # Adding 0 turns −0, which rounding makes, into the same bits as 0.
+    x, amounts, labels = x.take(order, 0) + 0.0, amounts.take(order, 0), labels[order]
     cells = x.view(np.int64)
     new = np.r_[True, (cells[1:] != cells[:-1]).any(1) | (labels[1:] != labels[:-1])]
     if not new.all():

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from gmm_jax.core.families import Family
-from gmm_jax.core.params import Params
+from gmm_jax.core.params import Params, checked_scales
 
 SPREADS = ("covariances_", "precisions_cholesky_", "precisions_")
 
@@ -43,7 +43,7 @@ def scales_from(name: str, value: Any, family: Family, k: int, dims: int) -> Any
         with np.errstate(divide="ignore"):
             if name != "covariances_":
                 array = 1 / array if diagonal else np.linalg.inv(array)
-        return Params.from_moments(np.ones(k), np.zeros((k, dims)), array).scales
+        return checked_scales(array.reshape(k, -1) * np.ones(dims) if diagonal else array)
     except ValueError:
         raise ValueError(f"{name} must be finite, symmetric and positive definite") from None
 
