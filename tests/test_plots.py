@@ -169,3 +169,21 @@ def test_an_argument_of_the_wrong_kind_is_named(ax, study):
     for plot, given in [(plots.finals, MODEL), (plots.mixture, study), (plots.paths, MODEL)]:
         with pytest.raises(ValueError, match=f"must be a .*, not {type(given).__name__}"):
             plot(ax, given)
+
+
+def test_far_worse_families_do_not_flatten_the_criterion(ax, study):
+    fits = [
+        replace(study.best, family=family, params=gj.Params.from_moments(*np.ones((3, k))))
+        for family in ("VVV", "EII")
+        for k in (1, 2, 3)
+    ]
+    scores = {"bic": [700, 600, 610, 9000, 8000, 7000]}
+    plots.criteria(ax, gj.Selection(fits[1], tuple(fits), "bic", scores))
+    assert 700 < ax.get_ylim()[1] < 800
+    assert "EII (above)" in [text.get_text() for text in ax.get_legend().texts]
+
+
+def test_a_row_with_no_cells_is_not_drawn(ax):
+    model = gj.Params.from_moments([0.5, 0.5], 3 * np.eye(2, 3), np.ones(2))
+    plots.assignments(ax, model, [[1, 0, 0], [np.nan, 2, 0], [np.nan] * 3])
+    assert ax.collections[0].get_offsets().count() == 4

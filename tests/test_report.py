@@ -89,3 +89,15 @@ def test_an_input_is_never_replaced(study, tmp_path, declared):
     with pytest.raises(ValueError, match="is an input"):
         gj.write_report(study, tmp_path, inputs=[data] * declared)
     assert list(tmp_path.iterdir()) == [data] and data.read_text() == "a\n1\n"
+
+
+def test_a_report_cut_short_leaves_no_older_page_beside_the_new_study(study, tmp_path, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    (tmp_path / "report.html").write_text("an older study")
+    monkeypatch.setattr("gmm_jax.report.page.render", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        gj.write_report(study, tmp_path)
+    assert "gmm-jax report" in (tmp_path / "report.html").read_text()
+    assert gj.load_study(tmp_path / "study.gmm").runs.equals(study.runs)

@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         process.silence(sys.stdout.fileno())
         code = Exit.broken_pipe
     except KeyboardInterrupt:
-        print("Interrupted before there was a result.", file=sys.stderr, flush=True)
+        print("Interrupted.", file=sys.stderr, flush=True)
         code = Exit.interrupted
     except (ValueError, OSError, MemoryError) as error:
         print(f"error: {_one_line(error)}", file=sys.stderr, flush=True)

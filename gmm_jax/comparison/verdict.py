@@ -122,8 +122,8 @@ def _no_difference(names: Sequence[str], pairs: pd.DataFrame) -> str:
         )
     if (pairs["level"] - pairs["both_failed"]).mean() < telling / 2:
         reason = (
-            f"they seldom end level, but over {starts} starts none ended higher "
-            "more often than chance allows"
+            f"they often end apart, but over {starts} starts none ended higher "
+            "more often than chance allows, so more seeds may tell"
         )
     elif pairs[["higher", "lower", "faster", "slower"]].to_numpy().any():
         reason = f"over {starts} starts, none was ahead of another more often than chance allows"

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
@@ -14,20 +15,27 @@ def criteria(ax: Axes, selection: Selection, criterion: str | None = None) -> Ax
     """A line for each family of a `Selection`, with a ring on the model chosen.
 
     A degenerate fit's score means nothing, so it breaks the line and is marked along the top.
+    Families that are far worse than the chosen one run off the top.
     """
     limits.instance("selection", selection, Selection)
     table, best, entries = selection.table, selection.best, {}
     criterion = criterion or selection.criterion
     style.one_of("criterion", criterion, *(c for c in ("bic", "aic", "icl", "cv") if c in table))
     unsound, marked = table["status"].isin(["degenerate", "non_finite"]), 0
+    scores = table[criterion].mask(unsound | np.isinf(table[criterion]))
+    least, own = scores.min(), scores[table["family"] == best.family]
+    top = own.max() + (own.max() - least) / 2 if own.nunique() > 2 else np.inf
     for i, (family, rows) in enumerate(table.sort_values("k").groupby("family", sort=False)):
         out, marker = unsound[rows.index], style.MARKERS[i % len(style.MARKERS)]
         look: dict[str, Any] = style.line(i) | {"marker": marker, "markersize": 4, "linewidth": 1.3}
-        (entries[family],) = ax.plot(rows["k"], rows[criterion].mask(out), **look)
+        label = f"{family} (above)" if scores[rows.index].min() > top else family
+        (entries[label],) = ax.plot(rows["k"], scores[rows.index], **look)
         if out.any():
-            top, marked = [0.98 - 0.025 * marked] * out.sum(), marked + 1
+            heights, marked = [0.98 - 0.025 * marked] * out.sum(), marked + 1
             where = ax.get_xaxis_transform()
-            ax.plot(rows["k"][out], top, "x", color=style.colour(i), ms=5, transform=where)
+            ax.plot(rows["k"][out], heights, "x", color=style.colour(i), ms=5, transform=where)
+    if top < scores.max():
+        ax.set_ylim(least - (top - least) / 20, top)
     if marked:
         low, high = ax.get_ylim()
         ax.set_ylim(low, low + (high - low) / (0.97 - 0.025 * marked))

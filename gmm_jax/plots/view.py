@@ -94,6 +94,7 @@ def view(model: Fit | Params, x: Any = None, columns: Any = None, weights: Any =
         (centre, axes), labels = _principal(params), [f"principal component {i}" for i in (1, 2)]
         filled = score(density.expected_cells, params, table) if rows else table.values
         means, points = (params.means - centre) @ axes.T, (filled - centre) @ axes.T
+        points[np.isnan(table.values).all(1)] = np.nan
     else:
         shown = list(range(dims)) if columns is None else _positions(columns, names)
         axes, labels = 1.0 * (np.array(shown)[:, None] == range(dims)), [names[j] for j in shown]

@@ -27,8 +27,15 @@ def write_report(
     for path in (page, runs, saved):
         check_target(path, [*inputs, study.settings["path"]])
     # The results go first: they took the time, and the page can be made from them again.
+    # Until it is, an older page must not pass for theirs.
     study.save(saved)
+    if page.exists():
+        _write(page, "This report was cut short. To make it, run gmm-jax report on its folder.")
     write_table(study.runs, runs)
-    with atomic(page) as temporary:
-        temporary.write_text(render(study), encoding="utf-8")
+    _write(page, render(study))
     return page
+
+
+def _write(page: Path, text: str) -> None:
+    with atomic(page) as temporary:
+        temporary.write_text(text, encoding="utf-8")
