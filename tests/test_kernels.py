@@ -82,7 +82,7 @@ def test_a_solver_that_leaves_the_spheres_is_still_scored_exactly():
     assert fit.log_likelihood == pytest.approx(logsumexp(scores(fit.params, x), 0).sum(), rel=1e-11)
 
 
-def test_skipping_far_components_takes_the_textbook_step():
+def test_skipping_far_components_takes_the_textbook_step(on_the_cpu):
     rng, k, rows = np.random.default_rng(0), 131, 16_411
     centres, weights = rng.normal(size=(k, 2)) * 25, rng.random(rows)
     x = centres[np.arange(rows) % k] + rng.normal(size=(rows, 2))

@@ -46,10 +46,6 @@ def diagonal(a: Matrices) -> Float[Array, "*stack dims"]:
     return lax.slice_in_dim(a.reshape(*a.shape[:-2], -1), 0, None, a.shape[-1] + 1, -1)
 
 
-def _eliminates(a: Matrices) -> bool:
-    return a.shape[-1] <= (SMALL if on_cpu() else 4)
-
-
 def _by_library(function: Callable[[Array], Any], a: Matrices) -> Any:
     def in_turn(stack: Array) -> Any:
         return lax.map(sequential_vmap(function), stack)
@@ -130,14 +126,14 @@ def _orthogonalise(a: Float[Array, "dims dims stack"]) -> Array:
 @jax.jit
 def cholesky(a: Matrices) -> Matrices:
     """Lower-triangular L with L Lᵀ = a."""
-    return _eliminate_cholesky(a) if _eliminates(a) else _by_library(jnp.linalg.cholesky, a)
+    return _eliminate_cholesky(a) if a.shape[-1] <= SMALL else _by_library(jnp.linalg.cholesky, a)
 
 
 @jax.custom_jvp
 @jax.jit
 def invert_lower(lower: Matrices) -> Matrices:
     """The inverse of lower-triangular matrices."""
-    if _eliminates(lower):
+    if lower.shape[-1] <= SMALL:
         return _eliminate_inverse(lower)
     if on_cpu():
         return _invert_by_halves(lower)

@@ -33,6 +33,11 @@ GPU_OPTIONS: dict[str, Any] = {
     # Choosing kernels by the clock takes long, and rounds otherwise in each process.
     "xla_gpu_autotune_level": 0,
     "xla_gpu_enable_triton_gemm": False,
+    # A loop of steps as one CUDA graph, in which kernels that need nothing of each other overlap.
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,WHILE,CONDITIONAL,"
+    "DYNAMIC_SLICE_FUSION",
+    "xla_gpu_graph_min_graph_size": 2,
+    "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",
 }
 
 
