@@ -4,12 +4,27 @@ import pytest
 
 # Several processes share a GPU here, and JAX would give the first most of its memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Optimising machine code would take half of the suite's time, on programs that run for an instant.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+
+import jax
+
+
+@pytest.fixture(scope="module")
+def optimised():
+    """The machine code that users run: for tests of the kernels, of races, and of long runs."""
+    before = jax.config.values["jax_disable_most_optimizations"]
+    jax.config.update("jax_disable_most_optimizations", False)
+    jax.clear_caches()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "0")
+        yield
+    jax.config.update("jax_disable_most_optimizations", before)
+    jax.clear_caches()
 
 
 @pytest.fixture
 def on_the_cpu():
     """For a test of what only the CPU does."""
-    import jax
-
     with jax.default_device("cpu"):
         yield

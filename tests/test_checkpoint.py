@@ -11,8 +11,11 @@ import pytest
 from reference import groups
 
 import gmm_jax as gj
+from gmm_jax.engine import checkpoint, schedule
 from gmm_jax.engine.checkpoint import digest
 from gmm_jax.engine.progress import Progress
+
+pytestmark = pytest.mark.usefixtures("optimised")
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +63,22 @@ gj.fit(sys.argv[1], 3, checkpoint=sys.argv[2], **{options})
     assert saved.read_bytes() != partial
     np.testing.assert_array_equal(resumed.trace.objective, unbroken.trace.objective)
     np.testing.assert_array_equal(resumed.params.scales, unbroken.params.scales)
+
+
+def test_a_run_resumes_where_its_batches_are_narrower(tmp_path, monkeypatch, on_the_cpu):
+    def stop_after_a_block(_, finished, runs, passes):
+        if passes:
+            raise KeyboardInterrupt
+
+    x = groups(np.random.default_rng(0), [[0, 0], [3, 1], [1, 4]], 100)[0]
+    options = {"solver": "em", "init": "random-rows", "seeds": 8, "max_passes": 300, "tol": 0}
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr(schedule, "can_be_compact", lambda: False)
+        elsewhere.setattr(checkpoint, "SAVE_SECONDS", 0)
+        elsewhere.setattr(Progress, "update", stop_after_a_block)
+        assert gj.fit(x, 3, checkpoint=tmp_path, **options).status == "interrupted"
+    resumed = gj.fit(x, 3, checkpoint=tmp_path, **options)
+    assert resumed.log_likelihood == pytest.approx(gj.fit(x, 3, **options).log_likelihood, rel=1e-9)
 
 
 def test_a_checkpoint_knows_an_optax_optimiser_by_its_settings(path, tmp_path, monkeypatch):

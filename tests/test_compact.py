@@ -16,7 +16,7 @@ from gmm_jax.engine.bundle import Bundle
 from gmm_jax.engine.tasks import Budget
 from gmm_jax.fitting.problem import Problem
 
-pytestmark = pytest.mark.usefixtures("on_the_cpu")
+pytestmark = pytest.mark.usefixtures("on_the_cpu", "optimised")
 
 
 @pytest.mark.parametrize(("solver", "family"), [("qn2", "VEV"), ("adam", "tied")])

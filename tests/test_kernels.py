@@ -19,6 +19,8 @@ from gmm_jax.core.planning import Shape
 from gmm_jax.core.skipping import among_near, score_range
 from gmm_jax.data.tiles import tile_order
 
+pytestmark = pytest.mark.usefixtures("optimised")
+
 
 def scores(params, x):
     return log_joint(params, x).T

@@ -75,7 +75,7 @@ def test_a_gradient_holds_nothing_of_size_rows_by_components(on_the_cpu):
 
 
 @pytest.mark.parametrize("dims", [16, 24], ids=["eliminated", "by LAPACK"])
-def test_many_batched_factorisations_do_not_deadlock(dims):
+def test_many_batched_factorisations_do_not_deadlock(dims, optimised):
     x = groups(np.random.default_rng(0), 9 * np.eye(16, dims), 40)[0]
     for seed in range(2):
         fit = gj.fit(
