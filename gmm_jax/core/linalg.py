@@ -2,9 +2,8 @@
 
 Small matrices are eliminated all at once, which is several times faster than a LAPACK call each.
 Large ones are inverted by halves. Their other factorisations go to LAPACK one at a time, because
-two batched LAPACK calls at once can deadlock jaxlib 0.10. An accelerator pays for each step of an
-elimination, so it leaves all but the tiniest to its library. A matrix that is not positive definite
-gives NaN.
+two batched LAPACK calls at once can deadlock jaxlib 0.10. An accelerator's library takes the large
+ones all at once, and every eigenproblem. A matrix that is not positive definite gives NaN.
 """
 
 from collections.abc import Callable
