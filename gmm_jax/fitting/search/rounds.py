@@ -27,7 +27,7 @@ REAL_GAIN = 2e-4
 # A smaller one is kept, but is no reason to search afresh. Spare components offer many such.
 TELLING_GAIN = 1e-3
 # A run that gains more in its second whole trial is far from its optimum.
-SLOW_CLIMB = 1e-2
+SLOW_CLIMB = 3e-2
 MOST_ROUNDS = 40
 PATIENCE_WITH_A_SPARE = 6
 # A `misfit` that one Gaussian component in 700 reaches by chance.
