@@ -104,3 +104,15 @@ def test_a_mean_that_no_row_shows_is_named_and_has_no_interval():
         assert any('component 0 has a value in column "x2"' in note for note in notes)
     assert np.isnan(got.means.low).tolist() == [[False, True], [False, False]]
     assert np.isnan(got.covariances.error).sum((1, 2)).tolist() == [3, 0]
+
+
+def test_labels_say_whose_rows_are_whose_and_a_light_row_still_shows_a_mean():
+    def names_one(x, **options):
+        return any("says nothing" in note for note in gj.fit(x, 2, **options).notes)
+
+    x = np.random.default_rng(0).normal(size=(300, 2))
+    x[:120, 1] = np.nan
+    assert names_one(x, labels=np.repeat([0, 1], [120, 180]))
+    x[120:, 0] += 10
+    x[:6, 1] = np.arange(6)
+    assert not names_one(x, weights=np.repeat([0.05, 1], [6, 294]))

@@ -1,9 +1,8 @@
 """Feed rows to the pass in blocks: held on the devices, or read afresh from a large table."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import jax
@@ -46,10 +45,10 @@ def aligned(shape: tuple[int, ...], dtype: np.dtype, make: Any = np.empty) -> np
     return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
-def padded(array: np.ndarray, pieces: int = 1, bucket: Callable[[int], int] = bucket) -> np.ndarray:
+def padded(array: np.ndarray, pieces: int = 1, closely: bool = False) -> np.ndarray:
     """``array`` cut into ``pieces``, each padded to a bucket."""
     each = -(-len(array) // pieces)
-    length = bucket(each)
+    length = close_bucket(each) if closely else bucket(each)
     if len(array) == pieces * length and array.flags.c_contiguous:
         return array
     out = aligned((pieces * length, *array.shape[1:]), array.dtype, np.zeros)
@@ -152,8 +151,7 @@ class Source:
             parts[0] = np.arange(len(x))[parts[0]][tile_order(complete, tile_rows(len(self)))]
         pieces = ([a if a is None else a[part] for a in (x, weights, labels)] for part in parts)
         turn = x.shape[1] > WIDE and not self.streamed and self.mesh is None and on_cpu()
-        pad = padded if on_cpu() else partial(padded, bucket=close_bucket)
-        block = tuple(self._place(self.mesh, piece, pad, turn) for piece in pieces)
+        block = tuple(self._place(self.mesh, piece, turn, not on_cpu()) for piece in pieces)
         if not self.streamed:
             self._held[key] = block
         return block
@@ -170,7 +168,7 @@ class Source:
             x, weights, labels = self._read(span)
             if self.gaps and (empty := self._empty(span)).any():
                 weights = ~empty * (np.ones(len(x), x.dtype) if weights is None else weights)
-            self._held[key] = (self._place(None, (x, weights, labels), padded),)
+            self._held[key] = (self._place(None, (x, weights, labels)),)
         return self._held[key]
 
     def _empty(self, span: slice) -> np.ndarray:
@@ -191,7 +189,7 @@ class Source:
         return self.dtype.itemsize < self.values.itemsize
 
     def _place(
-        self, mesh: Mesh | None, arrays: Sequence[Any], pad: Any, turn: bool = False
+        self, mesh: Mesh | None, arrays: Sequence[Any], turn: bool = False, closely: bool = False
     ) -> Rows:
         x, *extras = arrays
         pieces = 1 if mesh is None else mesh.size
@@ -203,8 +201,10 @@ class Source:
             (0 * self.shift, 0 * self.scale + 1) if self._narrows else (self.shift, self.scale)
         )
         gaps = most_gaps(np.isnan(x)) if self.gaps else 0
-        extras = jax.tree.map(lambda a: pad(a, pieces), extras)
-        x, weights, labels = jax.device_put((turned(x) if turn else pad(x, pieces), *extras), where)
+        extras = jax.tree.map(lambda a: padded(a, pieces, closely), extras)
+        x, weights, labels = jax.device_put(
+            (turned(x) if turn else padded(x, pieces, closely), *extras), where
+        )
         return Rows(x, 0 * stop, stop, shift, scale, weights, labels, gaps, turn)
 
 

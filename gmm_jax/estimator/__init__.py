@@ -8,9 +8,3 @@ if find_spec("sklearn") is None:
 from gmm_jax.estimator.mixture import GaussianMixture
 
 __all__ = ["GaussianMixture"]
-
-
-def __getattr__(name: str) -> None:
-    if name == "BayesianGaussianMixture":
-        raise ImportError(f"for {name}, use gmm_jax.fit(x, k, prior=Prior(variational=True))")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -17,7 +17,8 @@ def write_report(
 ) -> Path:
     """Write `FILES` in ``folder``, each whole or not at all, and return the page's path.
 
-    Nothing is written if one of them is among ``inputs``, or is the study's own data file.
+    Nothing is written if one of them is among ``inputs``, or is the study's own data file. If this
+    is cut short once the study is saved, the page says so.
     """
     from gmm_jax.report.page import render
 
