@@ -135,9 +135,8 @@ def _pieces(rows: Stack, groups: Numbers, most: int, k: int, tries: int) -> list
         members = groups[classes == like]
         each = (sizes[classes == like][0] + ROWS_A_GROUP) * (dims + k)
         cells = len(members) * (each + tries * k * dims * max(dims, k))
-        count = (
-            -(-cells // (CELLS_AT_ONCE * cores())) * cores() if 16 * cells > CELLS_AT_ONCE else 1
-        )
+        rounds = -(-cells // (CELLS_AT_ONCE * cores()))
+        count = rounds * cores() if 16 * cells > CELLS_AT_ONCE else 1
         pieces += [members[i::count] for i in range(min(count, len(members)))]
     return pieces
 
