@@ -99,9 +99,7 @@ def select(
     if data.values.shape[1] == 1:
         names = _one_of_each_volume(names, prior is not None)
     sample = sampling.draw(data, SAMPLE_ROWS)
-    table = Table(sample.x, data.table.columns)
-    # The sample stands for all the rows, at the total weight that BIC uses.
-    weight = sample.weights * data.count / sample.weights.sum()
+    table, weight = Table(sample.x, data.table.columns), sample.counts(data)
     folds = _folds(sample, table, weight, ks[0], seed) if criterion == "cv" else []
     settings = "select", ks, names, seed, budget, prior, str(dtype)
     saved = None if checkpoint is None else Checkpoint(checkpoint, data, settings)

@@ -2,10 +2,13 @@ import io
 import itertools
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
+import time
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -74,17 +77,50 @@ def test_a_degenerate_fit_is_said_plainly_and_has_its_own_exit_code(run, frame):
     assert code == 3 and "DEGENERATE" in out and '--drop "waiting"' in out
 
 
-def test_ctrl_c_prints_the_best_result_so_far(run, monkeypatch):
+@pytest.mark.parametrize("earlier", [False, True])
+def test_ctrl_c_keeps_the_best_so_far_and_any_earlier_model(run, model, monkeypatch, earlier):
     calls = itertools.count()
+    if earlier:
+        shutil.copy(model, "m.gmm")
 
     def interrupt_the_second(*_):
         if next(calls) == 1:
             raise KeyboardInterrupt
 
     monkeypatch.setattr(Progress, "update", interrupt_the_second)
-    code, out, _ = run("fit", FAITHFUL, "-k", 2, "--json")
+    code, out, _ = run("fit", FAITHFUL, "-k", 2, "--json", "--save", "m.gmm")
     assert (code, strict(out)["status"]) == (130, "interrupted")
     assert strict(out)["log_likelihood"] == pytest.approx(OPTIMUM, abs=1)
+    saved = {"m.gmm": "converged", "m-interrupted.gmm": "interrupted"}
+    assert {name: gj.load(name).status for name in os.listdir()} == (
+        saved if earlier else {"m.gmm": "interrupted"}
+    )
+
+
+def test_an_interrupted_comparison_leaves_an_earlier_study(run, monkeypatch):
+    earlier = gj.load_study(Path(__file__).parent / "formats" / "study-1.gmm")
+    earlier.save("results/study.gmm")
+    cut = replace(earlier, settings=earlier.settings | {"interrupted": True})
+    monkeypatch.setattr(gj, "compare", lambda *_, **__: cut)
+    monkeypatch.setattr("gmm_jax.report.page.render", str)
+    code, out, _ = run("compare")
+    assert code == 130 and str(Path("results/interrupted/report.html")) in out
+    assert not gj.load_study("results/study.gmm").interrupted
+    assert gj.load_study("results/interrupted/study.gmm").interrupted
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="no SIGTERM to catch")
+def test_sigterm_saves_the_best_so_far(tmp_path):
+    words = "-k 2 --solver em --seeds 1 --tol 0 --max-passes 10000000 --save m.gmm --checkpoint ."
+    command = [sys.executable, "-m", "gmm_jax", "fit", FAITHFUL, *words.split()]
+    env = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+    with subprocess.Popen(command, env=env, cwd=tmp_path, stdout=subprocess.DEVNULL) as child:
+        while child.poll() is None and not (tmp_path / "stage-1.gmm").exists():
+            time.sleep(0.02)
+        child.terminate()
+    fit = gj.load(tmp_path / "m.gmm")
+    assert (child.returncode, fit.status) == (130, "interrupted")
+    assert fit.log_likelihood == pytest.approx(OPTIMUM, abs=1e-3)
 
 
 @pytest.mark.parametrize(

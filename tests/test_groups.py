@@ -45,6 +45,13 @@ def test_a_group_does_not_depend_on_the_others():
     np.testing.assert_allclose(among[0].params.means, alone.params.means, rtol=1e-10)
 
 
+def test_a_small_group_says_when_no_row_shows_a_mean():
+    x = np.vstack([part for _ in "ab" for part in blobs(np.random.default_rng(0), 40)])
+    x[:40, 1] = np.nan
+    groups = gj.fit_groups(x, 2, np.repeat(["a", "b"], 85))
+    assert "says nothing" in groups["a"].notes[-1] and not groups["b"].notes
+
+
 def test_awkward_groups_fall_back_or_are_named_and_lose_no_other():
     rng = np.random.default_rng(0)
     line = np.concatenate(blobs(rng, 30))[:, :1]

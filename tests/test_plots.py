@@ -8,10 +8,11 @@ import pandas as pd
 import pytest
 from matplotlib.figure import Figure
 from reference import log_joint
-from scipy.stats import norm
+from scipy.stats import multivariate_normal, norm
 
 import gmm_jax as gj
 from gmm_jax import plots
+from gmm_jax.fitting.result import Trace
 
 WEIGHTS, MEANS = np.array([0.3, 0.7]), np.array([[2.0, 55], [4, 80]])
 COVARIANCES = np.array([[[0.2, 1], [1, 40]], [[0.3, -1], [-1, 30]]])
@@ -47,6 +48,20 @@ def test_the_bound_lies_between_successive_likelihoods(ax, study):
     assert (likelihood[:-1] < bound[1:]).all() and (bound[1:] < likelihood[1:]).all()
     with pytest.raises(ValueError, match="only EM"):
         plots.bound(ax, study.traces["adam"]._make(a[0] for a in study.traces["adam"]))
+
+
+def test_the_bound_is_followed_past_a_plateau(ax):
+    values = np.r_[0, np.ones(60), np.full(200, 2.0)]
+    trace = Trace(np.arange(len(values)), values, values)
+    assert plots.bound(ax, trace).lines[0].get_ydata()[-3:].tolist() == [1, 2, 2]
+
+
+def test_a_component_of_no_weight_leaves_em_step_whole(ax):
+    lone = gj.Params.from_moments([1, 0], MEANS, COVARIANCES)
+    times, likelihood = plots.em_step(ax, lone, X).lines[0].get_data()
+    assert np.isfinite(likelihood).all()
+    best = multivariate_normal.logpdf(X, X.mean(0), np.cov(X.T, bias=True)).sum()
+    assert likelihood[times == 1] == pytest.approx(best)
 
 
 @pytest.mark.parametrize("plot", [plots.paired, plots.endings])

@@ -1,6 +1,6 @@
 """Whole calls as gmm-jax places them, beside the same calls held to the machine's CPU."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -8,9 +8,7 @@ import jax
 import numpy as np
 
 import gmm_jax as gj
-from experiments.benchmarks.harness import Options, clock, clusters, interleave, show
-
-Work = Callable[[], Any]
+from experiments.benchmarks.harness import Options, Work, clock, clusters, interleave, show
 
 
 def cases(options: Options) -> Iterator[tuple[str, Work]]:

@@ -16,6 +16,7 @@ from jaxtyping import Float
 import gmm_jax as gj
 
 Matrix = Float[np.ndarray, "rows dims"]
+Work = Callable[[], Any]
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def clusters(
     return rng.permutation(x).astype(dtype), start
 
 
-def clock(work: Callable[[], Any]) -> float:
+def clock(work: Work) -> float:
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
@@ -84,7 +85,7 @@ def interleave(contestants: Mapping[str, Callable[[], float]], repeats: int) -> 
     return {name: float(np.median(times)) for name, times in seconds.items()}
 
 
-def race(ours: Callable[[], Any], theirs: Callable[[], Any], options: Options) -> dict[str, float]:
+def race(ours: Work, theirs: Work, options: Options) -> dict[str, float]:
     """Seconds for our first call, our later calls, and the peer on its best number of threads."""
     from threadpoolctl import threadpool_limits
 

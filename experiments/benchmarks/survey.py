@@ -3,7 +3,7 @@
 import contextlib
 import io
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,11 @@ import pandas as pd
 from sklearn import mixture
 
 import gmm_jax as gj
-from experiments.benchmarks.harness import Options, clock, clusters, interleave, race, show
+from experiments.benchmarks.harness import Options, Work, clock, clusters, interleave, race, show
 from experiments.benchmarks.peers import sklearn_model
 from gmm_jax.cli import main
 from gmm_jax.estimator import GaussianMixture
 
-Work = Callable[[], Any]
 Case = tuple[str, Work, Work | None]
 
 

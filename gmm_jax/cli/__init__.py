@@ -2,6 +2,7 @@
 
 import os
 import pkgutil
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -18,6 +19,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if argv is None:
             process.prepare()
         joined = "coordinator" in options and process.join(options)
+        if argv is None and not joined:
+            # A scheduler's warning counts as Ctrl-C. A process that waits for peers would miss it.
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
         with process.piped_file_saved(options):
             code = pkgutil.resolve_name(f"gmm_jax.cli.{options.run}")(options)
         sys.stdout.flush()

@@ -7,7 +7,7 @@ from pathlib import Path
 import gmm_jax as gj
 from gmm_jax.cli import display
 from gmm_jax.cli.arguments import words
-from gmm_jax.cli.inputs import check_targets, settings
+from gmm_jax.cli.inputs import check_targets, settings, sparing
 from gmm_jax.cli.process import Exit
 from gmm_jax.report import FILES
 
@@ -19,7 +19,7 @@ def compare(options: Namespace) -> Exit:
     options.solvers = words(options.solvers)
     names = "solvers seeds init family max_passes tol labels prior checkpoint"
     study = gj.compare(options.file, options.k, **settings(options, *names.split()))
-    _present(study, Path(options.out))
+    _present(study, sparing(options.out, study.interrupted, FILES))
     if study.interrupted:
         return Exit.interrupted
     return Exit.done if study.runs["sound"].any() else Exit.unsound

@@ -7,7 +7,7 @@ from typing import Any
 import gmm_jax as gj
 from gmm_jax.cli import display
 from gmm_jax.cli.arguments import given, words
-from gmm_jax.cli.inputs import check_targets, settings
+from gmm_jax.cli.inputs import check_targets, settings, sparing
 from gmm_jax.cli.process import Exit
 from gmm_jax.files import plural
 
@@ -27,8 +27,7 @@ def fit(options: Namespace) -> Exit:
 
 def select(options: Namespace) -> Exit:
     names = [] if options.out is None else ["selection.csv", "selection.png"]
-    targets = [Path(options.out, name) for name in names]
-    check_targets([options.save, *targets], options.file)
+    check_targets([options.save, *(Path(options.out, name) for name in names)], options.file)
     chosen = settings(options, "k", "criterion", "max_passes", "tol", "prior", "checkpoint")
     selection = gj.select(options.file, families=words(options.families), **chosen)
     table, criterion = selection.table, selection.criterion
@@ -40,7 +39,9 @@ def select(options: Namespace) -> Exit:
             f"{len(sound):,} of them sound. The best:",
             *display.table(sound.sort_values(criterion, kind="stable").head(BEST_MODELS)),
         ]
-    if targets and gj.is_leader():
+    if names and gj.is_leader():
+        folder = sparing(options.out, selection.best.status == "interrupted", names)
+        targets = [folder / name for name in names]
         gj.files.write_table(table, targets[0])
         _plot(selection, targets[1])
         lines.append(f"Wrote {targets[0]} and {targets[1]}.")
@@ -60,8 +61,8 @@ def _plot(selection: "gj.Selection", path: Path) -> None:
 def _present(fit: gj.Fit, options: Namespace, lines: list[str], extra: dict[str, Any]) -> Exit:
     # Saved first, so that a reader who closes the pipe does not lose the model.
     if options.save is not None and gj.is_leader():
-        fit.save(options.save)
-        lines = [*lines, f"Saved the model to {options.save}."]
+        fit.save(path := sparing(options.save, fit.status == "interrupted"))
+        lines = [*lines, f"Saved the model to {path}."]
     if options.json:
         display.say_json(display.record(fit) | extra)
     else:

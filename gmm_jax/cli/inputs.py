@@ -1,7 +1,8 @@
-"""From options to the library's arguments, and checks that come before long work."""
+"""From options to the library's arguments, and where its results may be written."""
 
 from argparse import Namespace
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import gmm_jax as gj
@@ -33,6 +34,15 @@ def settings(options: Namespace, *names: str) -> dict[str, Any]:
     for name, items in given(options, "columns", "drop").items():
         chosen[name] = column_names(options.file, items)
     return chosen | {"progress": gj.is_leader()}
+
+
+def sparing(path: str | Path, interrupted: bool, names: Iterable[str] = ()) -> Path:
+    """Where to write a file, or the folder of ``names``. A result that was cut short must not
+    replace an earlier one."""
+    path, inside = Path(path), [Path(path, name) for name in names]
+    if not (interrupted and any(target.expanduser().exists() for target in inside or [path])):
+        return path
+    return path / "interrupted" if inside else path.with_stem(f"{path.stem}-interrupted")
 
 
 def check_targets(targets: Iterable[Any], *inputs: Any) -> None:

@@ -23,6 +23,10 @@ class Sample(NamedTuple):
     whole: bool
     copies: Float[np.ndarray, " rows"]
 
+    def counts(self, data: Dataset) -> Float[np.ndarray, " rows"]:
+        """How many rows of ``data`` each stands for."""
+        return self.weights * data.count / self.weights.sum()
+
 
 def strata(size: int) -> Float[np.ndarray, " size"]:
     """A number from each of ``size`` equal stretches of 0 to 1, the same every time."""

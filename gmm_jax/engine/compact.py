@@ -9,11 +9,9 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from gmm_jax.engine.bundle import Bundle
 from gmm_jax.engine.runtime import pick
 
 T = TypeVar("T")
@@ -54,19 +52,13 @@ def _as_one_function(function: Callable[..., T], *args: Any) -> tuple[T, jax.Arr
     return set_xla_metadata(touching(*args), xla_cpu_small_call="true", inlineable="false")
 
 
-def run_by_run(function: Callable[..., Any], jit: Callable[..., Any]) -> Callable[..., Any]:
-    """``function`` as `Program` calls it. ``jit`` makes the first argument static.
+def run_by_run(function: Callable[..., T], runs: Any, *shared: Any) -> tuple[T, jax.Array]:
+    """``function(runs, *shared)``, one run at a time, and flags that the program must return.
 
     The loop over runs stays outside the mark, which later jaxlibs ignore around large arrays.
     """
 
-    def bundled(constants: tuple[Any, ...], stacks: tuple[Bundle, ...], *shared: Any) -> Any:
-        def one(run: tuple[Bundle, ...], *shared: Any) -> tuple[Bundle, ...]:
-            trees = (bundle.open() for bundle in pick(run, None))
-            return pick(tuple(Bundle.of(a, jnp) for a in function(*constants, *trees, *shared)), 0)
+    def one(run: Any, *shared: Any) -> T:
+        return pick(function(pick(run, None), *shared), 0)
 
-        return lax.map(lambda run: _as_one_function(one, run, *shared), stacks)
-
-    bundled.__name__ = function.__name__
-    jitted = jit(bundled)
-    return lambda *args: jax.tree.map(np.asarray, jitted(*args)[0])
+    return lax.map(lambda run: _as_one_function(one, run, *shared), runs)

@@ -120,16 +120,21 @@ def _jit(function: Callable[..., T], static: tuple[int, ...], options: Any) -> C
     return lambda *args: jitted(*args, never=never)[0]
 
 
-def _in_bundles(function: Callable[..., Any], jit: Callable[..., Any]) -> Callable[..., Any]:
-    """``function`` as `Program` calls it. ``jit`` makes the first argument static."""
+def _in_bundles(function: Callable[..., Any], style: Style, options: Any) -> Callable[..., Any]:
+    """``function`` as `Program` calls it: bundles in, and bundles on the host out."""
 
-    def packed(constants: tuple[Any, ...], stacks: tuple[Bundle, ...], *shared: Any) -> Any:
-        found = function(*constants, *map(opened, stacks), *shared)
-        return tuple(Bundle.of(runs, jnp) for runs in found)
+    def packed(constants: tuple[Any, ...], *args: Any) -> Any:
+        def on(stacks: tuple[Bundle, ...], *shared: Any) -> tuple[Bundle, ...]:
+            found = function(*constants, *map(opened, stacks), *shared)
+            return tuple(Bundle.of(runs, jnp) for runs in found)
+
+        return compact.run_by_run(on, *args) if style is Style.compact else (on(*args),)
 
     packed.__name__ = function.__name__
-    jitted = jit(packed)
-    return lambda *args: jax.device_get(jitted(*args))
+    jitted = _jit(packed, (0,), options)
+    # `device_get` overlaps an accelerator's transfers, but is slow on a CPU.
+    fetch = jax.device_get if style is Style.remote else functools.partial(jax.tree.map, np.asarray)
+    return lambda *args: fetch(jitted(*args)[0])
 
 
 class Program(Generic[T]):
@@ -151,8 +156,7 @@ class Program(Generic[T]):
     def _make(self, style: Style, where: str) -> Callable[..., Any]:
         options = _options(style, where) or _options(Style.plain, where)
         if style.bundles:
-            wrap = compact.run_by_run if style is Style.compact else _in_bundles
-            return wrap(self.function, lambda f: _jit(f, (0,), options))
+            return _in_bundles(self.function, style, options)
         return _jit(self.function, tuple(range(self._static)), options)
 
     def __call__(self, *args: Any, style: Style = Style.plain) -> T:

@@ -112,18 +112,12 @@ class Schedule:
         """For ``runs`` at a time."""
         seconds = shape.seconds(rows) * max(runs / cores(), 1)
         with placed(seconds, long_run=work is Work.runs):
-            return cls._here(shape, rows, precision, runs, work, gaps)
-
-    @classmethod
-    def _here(
-        cls, shape: Shape, rows: int, precision: Precision, runs: int, work: Work, gaps: bool
-    ) -> "Schedule":
-        step, workers = step_seconds(shape, rows), cores() if on_cpu() else 1
-        plain = not gaps and mesh_for(rows) is None
-        small = shape.is_small(rows, batched=work is Work.runs and runs >= 8)
-        compact = plain and small and can_be_compact()
-        width = 1 if compact else _width(shape, rows, runs, work)
-        split = width * step > LONGEST_CALL
+            device, cpu, step = chosen(), on_cpu(), step_seconds(shape, rows)
+            plain = not gaps and mesh_for(rows) is None
+            small = shape.is_small(rows, batched=work is Work.runs and runs >= 8)
+            compact = plain and small and can_be_compact()
+            width = 1 if compact else _width(shape, rows, runs, work)
+        split, workers = width * step > LONGEST_CALL, cores() if cpu else 1
         # A lone component's sums do not depend on it, and one compiled loop makes them only once.
         if not (plain and shape.components == 1):
             seconds = step * np.dtype(precision.first).itemsize / 8
@@ -137,9 +131,9 @@ class Schedule:
         style = Style.hasty if tiny else Style.serial if work is Work.grid else Style.plain
         units = runs if compact and tiny else runs / width / workers
         depth = min(power_of_two(units), _deepest(shape, rows, width, work, compact))
-        style = Style.compact if compact else style if on_cpu() else Style.remote
+        style = Style.compact if compact else style if cpu else Style.remote
         rungs = tuple(dict.fromkeys(ladder))
-        return cls(shape, rows, work, rungs, width, split, depth, style, chosen(), workers, step)
+        return cls(shape, rows, work, rungs, width, split, depth, style, device, workers, step)
 
     @property
     def most_steps(self) -> int:

@@ -28,7 +28,7 @@ def never_seen(fit: Fit, data: Dataset) -> Pairs:
     if (labels := sample.labels) is not None:
         shares[labels >= 0] = np.eye(fit.k)[labels[labels >= 0]]
     # However light, a row is a row.
-    shares *= np.maximum(sample.weights * data.count / sample.weights.sum(), 1)[:, None]
+    shares *= np.maximum(sample.counts(data), 1)[:, None]
     filled = 1.0 * ~np.isnan(sample.x)
     together = np.stack([filled.T * share @ filled for share in shares.T])
     return (together < 0.5) & doubtful[:, None, None]

@@ -9,6 +9,7 @@ from matplotlib.ticker import MaxNLocator
 
 from gmm_jax.comparison.study import Study
 from gmm_jax.core import functions
+from gmm_jax.core.mstep import TRACE_OF_A_ROW
 from gmm_jax.core.params import Params
 from gmm_jax.data import limits
 from gmm_jax.fitting.result import Fit, Trace
@@ -42,7 +43,7 @@ def objective(ax: Axes, study: Study, against: str = "passes", gap: bool = False
     if entries and gap:
         style.logarithmic(ax, "y")
         entries["margin"] = ax.axhline(margin, color=style.GREY, linewidth=0.8)
-    style.legend(ax, entries, loc="best" if gap else "lower right")
+    style.legend(ax, entries, above=gap, loc="lower right")
     return style.dress(ax, against, "gap to the best, a row" if gap else "objective a row")
 
 
@@ -62,7 +63,10 @@ def bound(ax: Axes, run: Fit | Study | Trace, steps: int | None = None) -> Axes:
         raise ValueError("only EM records a bound: give a run of solver em, of at least one step")
     passes, values, bounds = (np.asarray(a)[np.isfinite(trace.passes)] for a in trace)
     if steps is None:
-        steps = int(np.clip(np.argmax(values >= values[-1] - np.ptp(values) / 200) + 1, 5, 20))
+        # A long tail is cut, but not a climb that follows a plateau.
+        left = (values[-1] - values) / max(np.ptp(values), 1e-300)
+        most, nearly_all = (int(np.argmax(left <= share)) + 1 for share in (0.1, 0.005))
+        steps = max(min(nearly_all, 20 + most), 5)
     passes, values, bounds = (a[: steps + 1] for a in (passes, values, bounds))
     path = np.repeat(passes, 2)[1:], np.stack([bounds, values], 1).ravel()[1:]
     entries = {
@@ -122,5 +126,5 @@ def _along(path: list[Params], time: float) -> Params:
     widths = True if a.scales.ndim == 2 else np.eye(a.means.shape[1], dtype=bool)
     old, new = (np.where(widths, np.abs(np.asarray(p.scales)), 1) for p in (a, b))
     scales = np.where(widths, old ** (1 - t) * new**t, (1 - t) * a.scales + t * b.scales)
-    logits, means = (1 - t) * a.log_weights + t * b.log_weights, (1 - t) * a.means + t * b.means
-    return Params(logits, means, scales, a.family)
+    old, new = (np.log(p.weights + TRACE_OF_A_ROW) for p in (a, b))
+    return Params((1 - t) * old + t * new, (1 - t) * a.means + t * b.means, scales, a.family)

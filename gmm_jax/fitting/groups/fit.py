@@ -21,6 +21,7 @@ from gmm_jax.fitting.fit import fit
 from gmm_jax.fitting.ground import SAMPLE_ROWS, check_size, choose_precision
 from gmm_jax.fitting.groups.batch import GroupBatch
 from gmm_jax.fitting.result import Fit
+from gmm_jax.fitting.unseen import with_unseen_noted
 
 # A larger group gains little from a batch, and is given the full search.
 MOST_ROWS = 4096
@@ -102,6 +103,8 @@ def fit_groups(
     try:
         with shown, precision():
             batch.fit(np.flatnonzero((rows >= needed) & (stack.sizes <= MOST_ROWS)))
+            for i in list(fits) if stack.gaps else ():
+                fits[i] = with_unseen_noted(fits[i], stack.alone(i))
             for i in sorted(set(range(len(names))) - fits.keys() - failed.keys()):
                 shown.update(len(fits), len(names), 0)
                 try:
