@@ -208,6 +208,11 @@ def test_impute_gives_conditional_means(run, model, tmp_path):
     assert list(got["id"]) == ["a", "b", "c"] and "Filled 3 missing cells" in err
 
 
+def test_predict_says_which_lines_it_skipped(run, model, tmp_path):
+    (tmp_path / "gaps.csv").write_text("eruptions,waiting\n3.1,70\n,\n2,55\n")
+    assert "Skipped 1 line" in run("predict", model, "gaps.csv")[2]
+
+
 def test_samples_have_the_moments_of_the_data(run, model, frame):
     assert run("sample", model, "-n", 20000, "--out", "drawn.parquet")[0] == 0
     drawn = pd.read_parquet("drawn.parquet")

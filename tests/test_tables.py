@@ -69,6 +69,9 @@ SPELLINGS = {
     "title": "Old Faithful,\nRows,272\n,\n" + TEXT,
     "two-row header": "Geyser,\n" + TEXT,
     "units": f"{HEADER}\nmin,(min)\n{BODY}",
+    "units in words": f"{HEADER}\nminutes,mins\n{BODY}",
+    "settings": "Instrument,X200\nSerial,4471\n\n" + TEXT,
+    "padded settings": "Instrument,X200,\nSerial,4471,\n,,\n" + each("a,{},{}", "id," + HEADER),
     "no units": f"{HEADER}\n-,-\n{BODY}",
     "trailing separators": TEXT.replace("\n", ",\n"),
     "pandas index": each("{2},{0},{1}", "," + HEADER),
@@ -163,13 +166,22 @@ def test_line_numbers_count_blank_lines_and_breaks_within_cells(write, size):
     assert read_table(path, drop="waiting").values.shape == (273, 1)
 
 
-@pytest.mark.parametrize("text", ["a\noops\n1\n2\n3\n", "a,b,c\nND,low,4\n1,2,3\n4,5,7\n"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a\noops\n1\n2\n3\n",
+        "a,b,c\nND,low,4\n1,2,3\n4,5,7\n",
+        *(f"a,b\n{codes}\n1,2\n4,7\n" for codes in ("ND,BDL", "#DIV/0!,#VALUE!", ".a,.b")),
+    ],
+)
 def test_a_dirty_first_row_is_not_taken_for_the_header(write, text):
     with pytest.raises(ValueError, match='line 2, column "a"'):
         read_table(write(text))
 
 
-@pytest.mark.parametrize("pattern", ["{} min", "${}", "({})", "{}%"])
+@pytest.mark.parametrize(
+    "pattern", ["{} min", "${}", "({})", "{}%", " $   {} ", "USD {}", "R$ {}", "{}D+00"]
+)
 def test_a_column_of_decorated_numbers_is_refused_and_not_dropped(write, pattern):
     with pytest.raises(ValueError, match='line 2, column "eruptions"'):
         read_table(write(each(pattern + ",{}", HEADER)))
@@ -342,11 +354,61 @@ def test_sodium_is_a_heading_and_not_a_missing_cell(tmp_path):
     assert_array_equal(table.values[:, 0], [1.5, np.nan, 2.5])
 
 
-@pytest.mark.parametrize("foot", ["Mean,3.49,70.9", "Source: survey,,", "Max,5.1,96\nSD,1.1,13.6"])
-def test_a_total_is_skipped_though_other_lines_follow_it(tmp_path, size, foot):
-    rows = [f"name,{HEADER}", *(f"a,{line}" for line in LINES), "Total,948.677,19284", foot]
-    (path := tmp_path / "a.csv").write_text("\n".join(rows))
-    assert_array_equal(read_table(path).values, X)
+@pytest.mark.parametrize(
+    "foot",
+    [
+        "Total,948.677,19284\nMean,3.49,70.9",
+        "Total,948.677,19284\nSource: survey,,",
+        "Total,948.677,19284\nMax,5.1,96\nSD,1.1,13.6",
+        "Total (n=272),948.677,19284",
+        "N,272,272\nMean,3.49,70.9\nSt. Dev.,1.14,13.6\nSEM,0.07,0.8\nVariance,1.3,185",
+        "count,272,272\nmean,3.49,70.9\nstd,1.14,13.6\nmin,1.6,43\n25%,2.16,58\nmax,5.1,96",
+    ],
+)
+def test_a_summary_is_skipped_with_all_its_lines(write, size, foot):
+    assert_array_equal(read_table(write(each("a,{},{}", f"name,{HEADER}") + "\n" + foot)).values, X)
+
+
+@pytest.mark.parametrize(
+    ("last", "rows"),
+    [("Average,3.49,70.9", 272), ("All,948.677,19284", 272), ("Average,2,55", 273)],
+)
+def test_a_label_that_could_be_a_category_is_judged_by_its_numbers(write, last, rows):
+    assert len(read_table(write(each("a,{},{}", f"name,{HEADER}") + "\n" + last)).values) == rows
+
+
+def test_unknown_rows_under_a_mean_are_refused(write):
+    with pytest.raises(ValueError, match='line 274: "Mean" sums up'):
+        read_table(write(each("a,{},{}", f"name,{HEADER}") + "\nMean,3.49,70.9\nSkew,-0.4,-0.4"))
+
+
+def test_a_long_preamble_does_not_hide_the_separator(write):
+    preamble = "".join(f"Setting {i}: on\n" for i in range(120))
+    for spelling in "tabs", "decimal commas", "trailing separators":
+        assert_array_equal(read_table(write(preamble + SPELLINGS[spelling])).values, X)
+
+
+@pytest.mark.parametrize("header", ["", "Eruption time, min\n"])
+def test_one_column_of_decimal_commas_is_not_two(write, header):
+    text = header + "".join(f"{value:.2f}\n" for value in X[:, 0]).replace(".", ",")
+    np.testing.assert_allclose(read_table(write(text)).values, X[:, :1], atol=0.0051)
+
+
+@pytest.mark.parametrize("years", ["2019,2020,2021", "1990,2005,2021"])
+def test_years_are_a_header_though_a_number_under_them_is_as_large(write, years):
+    x = np.r_[np.random.default_rng(0).integers(120, size=(29, 3)), [[1500, 40, 70]]]
+    text = "\n".join([f"land,{years}", *(f"a,{p},{q},{r}" for p, q, r in x)])
+    assert_array_equal(read_table(write(text)).values, x)
+
+
+def test_whole_numbers_above_decimals_could_be_a_header(write):
+    with pytest.raises(ValueError, match="header of numbers"):
+        read_table(write(each("g,{0},{1}.5,{0}", "gene,0,5,30")))
+
+
+def test_a_late_decimal_comma_never_leaves_points_read_as_decimals_too(write, size):
+    with pytest.raises(ValueError, match=r"ambiguous|not a number"):
+        read_table(write("mass\tdose\n" + "1.100\t0\n" * 1200 + "950\t2,5\n"))
 
 
 @pytest.mark.parametrize("names", [NAMES, (450, 520)])
@@ -356,10 +418,11 @@ def test_the_index_of_a_saved_frame_is_no_column(tmp_path, names):
     assert_array_equal(read_table(path).values, drawn)
 
 
-def test_subtotals_among_the_rows_are_refused_unless_their_column_is_dropped(tmp_path):
-    rows = [f"{'Subtotal' if i % 50 == 49 else 'a'},{line}" for i, line in enumerate(LINES)]
+@pytest.mark.parametrize("label", ["Subtotal", "a Total"])
+def test_subtotals_among_the_rows_are_refused_unless_their_column_is_dropped(tmp_path, label):
+    rows = [f"{label if i % 50 == 49 else 'a'},{line}" for i, line in enumerate(LINES)]
     (path := tmp_path / "a.csv").write_text("\n".join([f"site,{HEADER}", *rows]))
-    with pytest.raises(ValueError, match='line 51: "Subtotal" looks like a sum'):
+    with pytest.raises(ValueError, match=f'line 51: "{label}" looks like a sum'):
         read_table(path)
     assert_array_equal(read_table(path, drop="site").values, X)
 
@@ -377,7 +440,7 @@ def test_a_header_of_wavelengths_is_a_header(write, axis, scale):
 
 @pytest.mark.parametrize("top", ["sample,450,520", "sample,light,light\nnm,450,520"])
 def test_a_row_that_is_a_header_of_numbers_or_an_outlier_is_refused(write, top):
-    with pytest.raises(ValueError, match=r"450, 520.*header of numbers or a far outlier"):
+    with pytest.raises(ValueError, match=r"450, 520.*header of numbers or an odd row"):
         read_table(write(each("a,{},{}.5", top)))
 
 

@@ -93,7 +93,7 @@ def read_batches(source: Any, *, columns: Choice) -> Iterator[tuple[pd.DataFrame
         frame = batch.frame()
         if batch.lines is not None and reader.batches.notation.decimal == ",":
             frame[list(names)] = block
-        yield frame, Table(block, names, reader.named, tuple(reader.notes), reader.source)
+        yield frame, Table(block, names, reader.named, reader.batches.notes, reader.source)
 
 
 def by_name_or_place(read: Callable[[Choice], Table], names: Sequence[str]) -> Table:

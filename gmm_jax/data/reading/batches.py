@@ -50,8 +50,14 @@ class Batches:
     def __init__(self, source: Any, parsed: Callable[[list[str]], Collection[int]]) -> None:
         self.source, self._parsed = source, parsed
         self.label = printable(source.name or source) if isinstance(source, Path) else "The data"
-        self.notes: list[str] = []
-        self.notation = Notation()
+        self.notation, self._skipped = Notation(), 0
+        self._notes: list[str] = []
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """On the batches so far."""
+        blank = f"Skipped {self._skipped} line(s) that start no row, such as blank ones."
+        return (*self._notes, *[blank] * bool(self._skipped))
 
     def __iter__(self) -> Iterator[Batch]:
         if isinstance(self.source, Path):
@@ -87,8 +93,8 @@ class Batches:
         return (replace(_arrow(table), index=index) for table, index in read_parquet(path))
 
     def _sheet(self, path: Path) -> Iterator[Batch]:
-        sheet = Sheet(path, self.label, self.notes, self._parsed)
-        previous, skipped = None, 0
+        sheet = Sheet(path, self.label, self._notes, self._parsed)
+        previous = None
         for table, lines in sheet:
             if not len(lines):
                 continue
@@ -96,13 +102,11 @@ class Batches:
                 previous = lines[0] - 1
                 self.notation.doubt_points = sheet.separator == ";"
                 self.notation.decimal = None if sheet.separator and not sheet.points else "."
-            skipped += int(lines[-1] - previous) - len(lines)
+            self._skipped += int(lines[-1] - previous) - len(lines)
             previous = lines[-1]
             batch = _arrow(table.rename_columns(sheet.header), text=True)
             batch.lines = lines
             yield batch
-        if skipped:
-            self.notes.append(f"Skipped {skipped} line(s) that start no row, such as blank ones.")
 
 
 def _not_single_rows(parts: Iterable[Any]) -> Iterator[Any]:

@@ -11,16 +11,7 @@ from jaxtyping import Bool, Float
 MISSING = frozenset({"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "-nan", "null", "none"}) | {
     *("missing", "\\n", ".", "?", "-", "--", "–", "—")
 }
-TOTALS = (
-    "total",
-    "totals",
-    "subtotal",
-    "sub-total",
-    "sub total",
-    "grand total",
-    "subtotals",
-    "grand totals",
-)
+TOTAL = r"(grand |sub[- ]?)?totals?( result| ?\(.*\))?"
 UNITS = "[kmcnµμ]?(m|g|s|l|v|w|a|j|n|pa|hz|mol)|h|hr|min|sec|yr|in|ft|lbs?|ppm|ppb|mph|deg"
 
 
@@ -31,9 +22,10 @@ def _number(decimal: str, group: str) -> str:
 
 NUMBER = {".": _number(".", ","), ",": _number(",", ".")}
 _DIGITS = r"\d+((,\d{3})*(\.\d+)?|(\.\d{3})*,\d+)"
-# A number wearing a unit, a currency or an accountant's sign. A column of these is not text.
+# A number wearing a unit, a currency, an accountant's sign or Fortran's D. These are not text.
 NEARLY = (
-    rf"^[(<>~≤≥$€£¥+-]{{0,2}} ?{_DIGITS} ?([%)$€£¥-]|°.?)?$"
+    rf"^([(<>~≤≥$€£¥+-]{{0,2}}|[a-z]{{1,2}}\$|usd|eur|gbp|chf) *\(?{_DIGITS} *([%)$€£¥-]|°.?)?$"
+    r"|^[-+]?\d?\.\d+d[-+]\d+$"
     rf"|^[-+]?{_DIGITS}( [a-zµμ/]{{1,7}}[23]?|{UNITS})$"
 )
 
@@ -52,13 +44,25 @@ class Notation:
     def __init__(self, decimal: str | None = None, doubt_points: bool = False) -> None:
         self.decimal = decimal
         self.doubt_points = doubt_points  # Between semicolons, 1.234 is as likely to be 1234.
+        self._read_a_point = False
 
-    def settle(self, columns: list[pa.Array], rows: int | None = None) -> None:
+    def settle(self, columns: list[pa.Array]) -> None:
+        """Call it with a batch's columns before parsing any."""
+        self._judge([column[:1000] for column in columns])
+        if self.decimal is None:
+            self._judge([_having(column, ",") for column in columns])
+        if self.decimal is None and not self.doubt_points:
+            cells = (_tidy(_having(column, ".")[:1000]) for column in columns)
+            self._read_a_point = self._read_a_point or any(
+                _matches(some, NUMBER["."]).any() for some in cells
+            )
+
+    def _judge(self, columns: list[pa.Array]) -> None:
         if self.decimal is None and columns:
-            cells = _tidy(pa.concat_arrays([column[:rows] for column in columns]).unique())
+            cells = _tidy(pa.concat_arrays(columns).unique())
             point, comma = _matches(cells, NUMBER["."]), _matches(cells, NUMBER[","])
             if (point ^ comma).any():
-                self.decimal = "," if comma.sum() > point.sum() else "."
+                self.decimal = "," if comma.sum() > point.sum() and not self._read_a_point else "."
 
     def parse(self, column: pa.Array) -> Cells:
         with suppress(pa.ArrowInvalid):
@@ -68,7 +72,7 @@ class Notation:
         coded = column.fill_null("").dictionary_encode()
         cells, rows = _tidy(coded.dictionary), coded.indices.to_numpy()
         if self.decimal is None:
-            self.settle([cells.filter(pc.match_substring(cells, ","))])
+            self._judge([_having(cells, ",")])
         decimal = self.decimal or "."
         numeric = _matches(cells, NUMBER[decimal])
         words = ~numeric & ~_flags(pc.is_in(cells, pa.array(MISSING)))
@@ -81,8 +85,7 @@ class Notation:
             # The commas that settled the mark were in another column, and may part a list.
             ambiguous = (numeric & _matches(cells, r"\."))[rows]
         nearly = (words & _matches(cells, NEARLY))[rows].sum()
-        totals = _flags(pc.is_in(cells, pa.array(TOTALS)))
-        return Cells(values[rows], words[rows], int(nearly), ambiguous, totals[rows])
+        return Cells(values[rows], words[rows], int(nearly), ambiguous, _totals(cells)[rows])
 
     def is_plain(self, column: pa.Array) -> bool:
         """Whether it has numbers, and nothing that needs more than a cast."""
@@ -116,6 +119,19 @@ def _tidy(cells: pa.Array) -> pa.Array:
     if pc.any(spaced).as_py():
         cells = pc.if_else(spaced, pc.replace_substring_regex(cells, "[ '’]", ""), cells)
     return cells
+
+
+def _totals(cells: pa.Array) -> Bool[np.ndarray, " rows"]:
+    """Also "North Total" where there is a "North", as a spreadsheet labels its subtotals."""
+    if not len(_having(cells, "total")):
+        return np.zeros(len(cells), bool)
+    stems = pc.replace_substring_regex(cells, " total$|^total ", "")
+    of_a_group = pc.and_(pc.not_equal(stems, cells), pc.is_in(stems, cells))
+    return _matches(cells, f"^({TOTAL}):?$") | _flags(of_a_group)
+
+
+def _having(cells: pa.Array, mark: str) -> pa.Array:
+    return cells.filter(pc.match_substring(cells, mark))
 
 
 def _matches(cells: pa.Array, pattern: str) -> Bool[np.ndarray, " rows"]:

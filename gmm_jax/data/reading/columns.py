@@ -45,7 +45,6 @@ class Reader:
             return [] if verbatim else choose(distinct(header), *self.choice)[0]
 
         self.batches = Batches(source, parsed)
-        self.notes = self.batches.notes
         self.source = source.name if isinstance(source, Path) else None
         self.choice, self.weights = (columns, drop, keep), weights
         self.explicit = columns is not None
@@ -87,7 +86,7 @@ class Reader:
         columns = list(map(_one_string_type, batch.columns))
         read = [*self.tallies, *(i for name, i in self.kept.items() if name == self.weights)]
         texts = [columns[i] for i in read if columns[i].type == pa.string()]
-        self.batches.notation.settle(texts, rows=1000)
+        self.batches.notation.settle(texts)
         parsed = {i: self._parse(batch, i, columns[i], t) for i, t in self.tallies.items()}
         if self.explicit:
             _refuse(self.tallies.values())
@@ -197,7 +196,7 @@ class Reader:
             raise ValueError(f"{self.batches.label} has no column of numbers. {' '.join(notes)}")
         if self.batches.notation.decimal == ",":
             notes.append("Read commas as decimal marks.")
-        return used, (*self.notes, *notes)
+        return used, (*self.batches.notes, *notes)
 
     def dtype(self, positions: list[int]) -> np.dtype:
         return np.dtype("f4" if all(self.tallies[i].narrow for i in positions) else "f8")

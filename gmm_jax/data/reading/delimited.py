@@ -18,12 +18,17 @@ from gmm_jax.data.reading.layout import is_number, is_remark
 SEPARATORS = (",", "\t", ";", "|", " ")  # In order of preference, where they fit equally well.
 USUAL_MISSING = sorted({case(word) for word in MISSING for case in (str, str.upper, str.title)})
 BYTES_A_THREAD = 2**18
+_is_decimal = re.compile(r"-?\d+(,\d+)?\s*").fullmatch
 
 
 def find_separator(lines: list[str]) -> str:
     """The separator that gives a header of the right width, and then the most digits in numbers."""
     filled = [line[:100_000] for line in lines if line.strip()]
-    sample = [line for line in filled if not is_remark([line])][:60] or filled[:60]
+    sample = [line for line in filled if not is_remark([line])] or filled
+    if _is_one_column_with_commas(sample):
+        return "\t"
+    # The first lines may all be a preamble.
+    sample = sample[:30] + sample[30:][-30:]
 
     def merit(separator: str) -> tuple[bool, int]:
         split = (next(reader([line], separator, skipinitialspace=True)) for line in sample)
@@ -42,6 +47,13 @@ def find_separator(lines: list[str]) -> str:
     found = [s for s in SEPARATORS if re.search(r"\s" if s == " " else re.escape(s), text)]
     absent = [s for s in SEPARATORS if s not in found][:1]
     return max((s for s in SEPARATORS if s in found + absent), key=merit)
+
+
+def _is_one_column_with_commas(lines: list[str]) -> bool:
+    """As a spreadsheet saves one column of decimal commas. 4,05 is unlikely to be two numbers."""
+    top, body = "".join(lines[:1]), lines[1:]
+    one_heading = _is_decimal(top) or (", " in top and '"' not in top)
+    return bool(one_heading and all(map(_is_decimal, body)) and re.search(r",0\d", "".join(body)))
 
 
 def reader(lines: Iterable[str], separator: str, **options: Any) -> Any:

@@ -12,7 +12,12 @@ Row = list[str]
 is_number = re.compile("|".join(NUMBER.values()), re.IGNORECASE).match
 _is_plain = re.compile(r"[-+]?\d+([.,]\d+)?(e[-+]?\d+)?", re.IGNORECASE).fullmatch
 _is_nearly = re.compile(rf"{NEARLY}|^[-+−]?\d[\d\s'’.,]*$", re.IGNORECASE).match
-_is_unit = re.compile(rf"[(\[].*[)\]]|({UNITS})[23²³]?(/.+)?|[%$€£]|°.?|units?|-", re.I).fullmatch
+_MORE_UNITS = "k|[mk]?bar|psi|rpm|deg ?[cf]|(min|sec|hr|yr)s|(second|minute|hour|day|year|degree)s"
+_is_unit = re.compile(
+    rf"[(\[].*[)\]]|({UNITS}|{_MORE_UNITS})[23²³]?(/.+)?|[%$€£]|°.?|units?|-", re.IGNORECASE
+).fullmatch
+# What programs and laboratories write where a number could not be had.
+_is_code = re.compile(r"#[A-Z/0]+[!?]|\.[a-z]|N\.?D\.?|n\.d\.|<? ?(BDL|LO[DQ])").fullmatch
 
 
 class Layout(NamedTuple):
@@ -60,13 +65,16 @@ def _above_the_data(rows: dict[int, Row], body: list[Row], numeric: list[int]) -
     """The rows before the first full row of numbers that have words where it has numbers."""
     found: list[int] = []
     width = len(body[0])
+    after_preamble = _header_set_apart(rows, numeric)
     for i, row in rows.items():
+        if i < after_preamble:
+            continue
         cells = [row[j] for j in numeric if j < len(row) and not _is_blank(row[j])]
-        numbers = sum(map(_numberish, cells))
+        headed = any(sum(map(bool, rows[above])) >= sum(map(bool, row)) for above in found)
+        numbers = sum(_numberish(cell) or bool(headed and _is_code(cell)) for cell in cells)
         # Dashes right under a header say "no unit". Anywhere else they are missing cells.
         below = found[-1:] == [i - 1]
         dashes = below and set(row) <= {"-", ""}
-        headed = any(sum(map(bool, rows[above])) >= sum(map(bool, row)) for above in found)
         if dashes or (is_remark(row) and len(row) != width) or (not headed and _is_axis(row, body)):
             found.append(i)
         elif len(row) >= width and (numbers == len(numeric) or (numbers and headed and below)):
@@ -76,6 +84,18 @@ def _above_the_data(rows: dict[int, Row], body: list[Row], numeric: list[int]) -
         elif numbers == len(cells) and 2 * numbers > len(numeric):
             break
     return found
+
+
+def _header_set_apart(rows: dict[int, Row], numeric: list[int]) -> int:
+    """A row of words between a blank line and the first full row of numbers, or else 0.
+
+    An instrument's settings may have numbers in them, and so look like the table's first rows.
+    """
+    wide = {i: [row[j] for j in numeric] for i, row in rows.items() if len(row) > numeric[-1]}
+    first = next((i for i, cells in wide.items() if all(map(_numberish, cells))), 0)
+    cells = wide.get(first - 1, [""])
+    words = not any(_is_blank(cell) or _numberish(cell) or _is_code(cell) for cell in cells)
+    return first - 1 if words and first - 2 not in rows and not _are_units(cells) else 0
 
 
 def _header_and_units(
@@ -150,11 +170,25 @@ def _is_axis(row: Row, body: list[Row]) -> bool:
             all(row) and not any(map(is_number, cells)) and len(below) >= len(cells) * len(others)
         )
     if all(1900 <= int(cell) <= 2100 for cell in cells):
-        return not any(re.match(r"[12],?\d{3}\b", cell) for cell in below)
-    evenly = len(cells) > 3 and len({int(b) - int(a) for a, b in pairwise(cells)}) == 1
-    if evenly or row == list(map(str, range(len(row)))):
+        return _are_years(cells, others)
+    if (len(cells) > 3 and _evenly_spaced(cells)) or row == list(map(str, range(len(row)))):
         return not any(map(_counts, others)) and (len(cells) > 5 or "." in "".join(below))
     return False
+
+
+def _evenly_spaced(cells: Row) -> bool:
+    return _counts(cells) and len({int(b) - int(a) for a, b in pairwise(cells)}) == 1
+
+
+def _are_years(cells: Row, others: list[Row]) -> bool:
+    """Whether rising numbers near 2000 would be too great a chance as a row like the ``others``."""
+    below = [cell for other in others for cell in other]
+    if not any(re.match(r"[12],?\d{3}\b", cell) for cell in below):
+        return True
+    near = sum(bool(re.match(r"(1,?[89]|2,?[01])\d\d\b", cell)) for cell in below)
+    if len(cells) > 2 and _evenly_spaced(cells) and not any(map(_evenly_spaced, others)):
+        return 2 * near < len(below)
+    return ((near + 1) / len(below)) ** len(cells) < 1e-3
 
 
 def _with_header_of_numbers(layout: Layout, rows: dict[int, Row], numeric: list[int]) -> Layout:
@@ -175,7 +209,8 @@ def _with_header_of_numbers(layout: Layout, rows: dict[int, Row], numeric: list[
     if sure and not names:
         return Layout(data[top], top, top + 1)
     whole = _counts(first) and not any(all(map(str.isdecimal, other)) for other in others)
-    return layout._replace(doubt=sure or (far and whole))
+    labelled = not names and len(first) > 2 and not all(map(_numberish, data[top]))
+    return layout._replace(doubt=sure or (whole and (far or labelled)))
 
 
 def _values(cells: Iterable[str]) -> list[float]:

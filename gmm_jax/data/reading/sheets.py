@@ -17,16 +17,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gmm_jax.data.names import quoted
-from gmm_jax.data.reading.cells import TOTALS
 from gmm_jax.data.reading.delimited import find_separator, plain_numbers, read_regular, reader
 from gmm_jax.data.reading.layout import Layout, Row, find_layout, is_number, is_remark
+from gmm_jax.data.reading.summaries import find_summary
 
 BLOCK_CHARS = 4 * 2**20
 BLOCK_CELLS = 2**18
 HEAD_LINES = 200
-FOOT_LINES = 12
-SUMMARIES = {*TOTALS, "sum", "mean", "average", "grand mean"}
-_is_statistic = re.compile(r"(median|m(in|ax)(imum)?|count|sd|std\.? ?(dev)?):?", re.I).fullmatch
 
 Record = tuple[int, Row]  # A line number, and the cells that begin on that line.
 Block = tuple[pa.Table, np.ndarray]  # Cells, and the line number of each row.
@@ -57,12 +54,12 @@ class Sheet:
         blocks = chain(opening, blocks)
         # Arrow releases the GIL, so one block is split while another is turned into numbers.
         with closing(raw), ThreadPoolExecutor(1) as pool:
-            block = next(blocks, None)
+            block, before = next(blocks, None), []
             pending = pool.submit(next, blocks, None)
             while block:
                 following, pending = pending.result(), pool.submit(next, blocks, None)
-                yield block if following else self._without_total(*block)
-                block = following
+                yield block if following else self._without_total(*block, before)
+                block, before = following, [block[0]]
 
     def _text(self) -> Generator[Block, None, None]:
         opener: Any = gzip.open if self.path.suffix.lower() == ".gz" else open
@@ -134,8 +131,8 @@ class Sheet:
                 record for record in head[layout.start :] if "".join(record[1]).strip()
             )
             raise ValueError(
-                f"{self.label}, line {line}: {_shown(row)} could be a header of numbers or a far "
-                "outlier. If it is a header, keep just one and begin each name with a letter. If "
+                f"{self.label}, line {line}: {_shown(row)} could be a header of numbers or an "
+                "odd row. If it is a header, keep just one and begin each name with a letter. If "
                 "it is data, move it lower down."
             )
         if title := [row for _, row in head[: layout.title] if any(row)]:
@@ -170,24 +167,18 @@ class Sheet:
         columns = [pa.array(cells, pa.string()) for cells in zip(*rows, strict=True)]
         return pa.table({str(i): column for i, column in enumerate(columns)}), np.array(lines)
 
-    def _without_total(self, table: pa.Table, lines: np.ndarray) -> Block:
+    def _without_total(self, table: pa.Table, lines: np.ndarray, before: list[pa.Table]) -> Block:
         """Cut off a summary row, with any further summaries and footnotes under it."""
-        end, tail = len(table), (column[-FOOT_LINES:].to_pylist() for column in table.columns)
-        rows = [["" if c is None else str(c) for c in row] for row in zip(*tail, strict=True)]
-        for at, row in zip(range(end - 1, -1, -1), rows[::-1], strict=False):
-            labels = [
-                cell
-                for column, cell in zip(table.columns, row, strict=True)
-                if cell.strip().lower().rstrip(":") in SUMMARIES
-                and pc.sum(pc.equal(column, cell)).as_py() == 1
-            ]
-            if labels:
-                end, label = at, labels[0]
-            elif any(map(is_number, row)) and not any(_is_statistic(c.strip()) for c in row):
-                break
-        if end < len(table):
-            rest = " and those under it" * (end < len(table) - 1)
-            self.notes.append(f"Skipped line {lines[end]}{rest}, a summary row: {quoted(label)}.")
+        if not (found := find_summary(table, before)):
+            return table, lines
+        end, label, at_foot = found
+        if not at_foot:
+            raise ValueError(
+                f"{self.label}, line {lines[end]}: {quoted(label)} sums up the rows above it, but "
+                "the numbers under it could be data. Remove the rows that are not."
+            )
+        rest = " and those under it" * (end < len(table) - 1)
+        self.notes.append(f"Skipped line {lines[end]}{rest}, a summary row: {quoted(label)}.")
         return table[:end], lines[:end]
 
 
