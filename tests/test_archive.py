@@ -79,6 +79,12 @@ def test_a_model_in_format_1_still_opens():
     assert fit.score_samples(FAITHFUL).sum() == pytest.approx(-1130.264, abs=1e-3)
 
 
+def test_saved_models_keep_their_criteria():
+    old, new = (gj.load(Path(__file__).parent / "formats" / f"model-{n}.gmm") for n in (1, 2))
+    assert (old.effective_rows, old.bic) == (272, pytest.approx(2322.192, abs=1e-3))
+    assert (new.weight, new.effective_rows) == pytest.approx((272, 272 / 1.25))
+
+
 def test_a_model_with_parts_missing_or_from_a_later_version_is_refused(tmp_path):
     meta, arrays = gj.fit(FAITHFUL, 3).to_arrays()
     for version, kept, cause in [

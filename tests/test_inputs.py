@@ -3,7 +3,8 @@
 import numpy as np
 import pandas as pd
 import pytest
-from reference import FAITHFUL
+from reference import FAITHFUL, assert_same_mixture, log_joint
+from scipy.special import logsumexp
 
 import gmm_jax as gj
 from gmm_jax.data.checks import load
@@ -20,6 +21,52 @@ def test_tiny_weights_give_the_same_fit_or_are_refused():
     assert (fit.status, round(fit.log_likelihood / 1e-22, 3)) == ("converged", -1130.264)
     with pytest.raises(ValueError, match="largest weight is 1e-40"):
         gj.fit(FAITHFUL, 2, weights=np.full(272, 1e-40))
+
+
+def surveyed(seed, rows, sigma):
+    rng = np.random.default_rng(seed)
+    groups = rng.random(rows) < 0.4
+    x = rng.normal(size=(rows, 3)) + 4 * groups[:, None]
+    return x, rng.lognormal(0, sigma, rows), groups
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_survey_weights_do_not_add_components(seed):
+    x, weights, _ = surveyed(seed, 500, 1)
+    fit = gj.select(x, range(1, 6), families="full", weights=1000 * weights).best
+    kish = weights.sum() ** 2 / (weights**2).sum()
+    assert (fit.k, fit.effective_rows) == (2, pytest.approx(kish))
+    mean = np.average(logsumexp(log_joint(fit.params, x), 1), weights=weights)
+    assert fit.log_likelihood == pytest.approx(mean * 1000 * weights.sum())
+    assert fit.bic == pytest.approx(-2 * kish * mean + 19 * np.log(kish))
+
+
+def test_a_few_heavy_rows_do_not_make_a_component():
+    x, weights, groups = surveyed(14, 120, 1.5)
+    assert (gj.fit(x, 2, weights=weights).predict(x) == groups).mean() > 0.9
+
+
+def test_the_scale_of_shares_does_not_change_the_weight_of_a_prior():
+    plain, shared = (
+        gj.fit(FAITHFUL, 2, weights=w, prior=gj.Prior()) for w in (None, [1 / 272] * 272)
+    )
+    assert_same_mixture(plain.params, shared.params, 1e-5)
+
+
+def test_each_group_has_its_own_effective_rows():
+    x, weights, _ = surveyed(0, 400, 0.5)
+    weights[200:] *= 50
+    groups = gj.fit_groups(x, 2, [(row // 200, "a") for row in range(400)], weights=weights)
+    got, alone = groups[1, "a"], gj.fit(x[200:], 2, weights=weights[200:])
+    for name in "log_likelihood", "weight", "bic":
+        assert getattr(got, name) == pytest.approx(getattr(alone, name))
+
+
+def test_a_prior_whose_columns_are_in_another_order_is_refused():
+    frame = pd.DataFrame(FAITHFUL, columns=["a", "b"])
+    for prior in gj.Prior(mean=frame.mean()[::-1]), gj.Prior(covariance=frame[["b", "a"]].cov()):
+        with pytest.raises(ValueError, match="columns in another order"):
+            gj.fit(frame, 2, prior=prior)
 
 
 def test_a_record_array_is_matched_by_name():

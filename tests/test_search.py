@@ -81,3 +81,21 @@ def test_runs_that_are_slow_to_settle_get_longer_trials(monkeypatch):
     assert lengths[0] < lengths[-1]
     monkeypatch.setattr(search, "SLOW_CLIMB", np.inf)
     assert gj.fit(x, 8).log_likelihood < hard.log_likelihood
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_rows_of_exactly_zero_are_kept_apart_and_named(seed):
+    x = np.r_[np.zeros(400), np.random.default_rng(seed).normal(10, 2, 600)]
+    fit = gj.fit(x, 2)
+    assert fit.status == "degenerate" and "exactly 0 in 40% of rows" in fit.notes[0]
+    np.testing.assert_allclose(fit.params.means[:, 0], [0, x[400:].mean()], atol=1e-3)
+
+
+def test_a_spike_does_not_take_a_component_that_a_cluster_needs():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(1000, 2)) + np.repeat([[0, 0], [0, 12]], 500, 0)
+    x[::8, 0] = 0
+    fit = gj.fit(x, 2)
+    assert fit.status == "converged" and "exactly 0" in fit.notes[0]
+    np.testing.assert_allclose(np.sort(fit.params.means[:, 1]), [0, 12], atol=0.2)
+    assert gj.fit(gj.dataset("iris"), 3).notes == ('Left out "Species": text.',)

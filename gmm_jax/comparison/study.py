@@ -20,7 +20,7 @@ from gmm_jax.fitting.result import Fit, Trace
 if TYPE_CHECKING:
     import pandas as pd
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 TABLES = ("runs", "costs", "tuning", "held_out")
 
 

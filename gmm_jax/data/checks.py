@@ -21,6 +21,8 @@ WEIGHT_RANGE = 1e25
 class Dataset:
     """A checked table. ``rows`` counts those with a cell and a weight, and ``total`` weighs them.
 
+    A weight of 1 is one row's worth of evidence. Weights that were given as shares and not as
+    counts have been divided by ``unit`` to make it so.
     ``observed`` and ``absent`` are each column's weight of filled cells and count of empty ones.
     """
 
@@ -32,15 +34,11 @@ class Dataset:
     observed: Float[np.ndarray, " dims"]
     absent: Int[np.ndarray, " dims"]
     notes: tuple[str, ...]
+    unit: float | None = None
 
     @property
     def values(self) -> np.ndarray:
         return self.table.values
-
-    @property
-    def count(self) -> float:
-        """How many rows the table stands for. Weights that average under 1 cannot be counts."""
-        return max(self.total, self.rows)
 
     @property
     def used(self) -> Bool[np.ndarray, " rows"]:
@@ -76,19 +74,39 @@ def load(
         labels, notes = _labels(one_a_row("labels", labels, table, x))
     if weights is not None:
         weights = checked_weights(one_a_row("weights", weights, table, x))
-    return check(replace(table, notes=table.notes + notes), weights, labels)
+    data = counted(check(replace(table, notes=table.notes + notes), weights, labels))
+    if abs(data.total - data.rows) < 0.5:
+        return data
+    note = f"The weights are whole numbers, so they count as {plural(data.total, 'repeated row')}."
+    if data.unit is not None:
+        note = f"The weights are unequal shares, so they count as {plural(data.total, 'row')}."
+    return replace(data, notes=(*data.notes, note))
 
 
-def one_a_row(name: str, values: Any, table: Table, x: Any) -> Any:
-    """The column of that name, or the values given, with NaN for any that are masked."""
-    if isinstance(values, str):
-        return table.extras[values]
+def counted(data: Dataset) -> Dataset:
+    """Whole-number weights count repeated rows. Any others are shares, as in a survey, and are
+    scaled to add up to Kish's effective number of rows, (Σw)² ÷ Σw²."""
+    if data.weights is None or (data.weights == data.weights.round()).all():
+        return data
+    unit = float(data.weights**2 @ data.used / data.total)
+    weights, total, observed = data.weights / unit, data.total / unit, data.observed / unit
+    return replace(data, weights=weights, total=total, observed=observed, unit=unit)
+
+
+def refuse_reordered(name: str, values: Any, x: Any) -> None:
     indexed = hasattr(x, "iloc") and hasattr(values, "iloc")
     if indexed and not x.index.equals(values.index) and set(x.index) == set(values.index):
         raise ValueError(
             f"{name} has the data's index in another order. Pass {name}.loc[x.index] to match "
             f"rows by index, or {name}.to_numpy() to match them by position."
         )
+
+
+def one_a_row(name: str, values: Any, table: Table, x: Any) -> Any:
+    """The column of that name, or the values given, with NaN for any that are masked."""
+    if isinstance(values, str):
+        return table.extras[values]
+    refuse_reordered(name, values, x)
     if np.ma.is_masked(values):
         values = values.astype(object).filled(np.nan)
     # A pandas array stays as it is: NumPy would turn integers with gaps into floats.

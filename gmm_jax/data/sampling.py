@@ -25,7 +25,7 @@ class Sample(NamedTuple):
 
     def counts(self, data: Dataset) -> Float[np.ndarray, " rows"]:
         """How many rows of ``data`` each stands for."""
-        return self.weights * data.count / self.weights.sum()
+        return self.weights * data.total / self.weights.sum()
 
 
 def strata(size: int) -> Float[np.ndarray, " size"]:
@@ -87,7 +87,7 @@ def _with_kinds_apart(
             kind, own = kind[spaced(own, most)], np.full(most, own.sum() / most)
         parts.append((kind, own))
     index, weights = map(np.concatenate, zip(*parts, strict=True))
-    return index, weights * data.count / data.total
+    return index, weights
 
 
 def draw(data: Dataset, size: int) -> Sample:

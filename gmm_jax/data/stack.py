@@ -17,13 +17,17 @@ Numbers = Int[np.ndarray, " groups"]
 
 @dataclass(frozen=True, eq=False)
 class Stack:
-    """The rows that count, sorted by group. ``totals`` is each group's weight."""
+    """The rows that count, sorted by group. ``totals`` is each group's weight.
+
+    Weights that are shares are scaled as in `checks.counted`, by each group's one of ``units``.
+    """
 
     table: Table
     weights: Float[np.ndarray, " rows"] | None
     begins: Numbers
     sizes: Numbers
     totals: Float[np.ndarray, " groups"]
+    units: Float[np.ndarray, " groups"]
     gaps: bool
     dtype: str
 
@@ -40,15 +44,19 @@ class Stack:
             weights = None if weights is None else weights[order]
         sizes = np.bincount(codes, minlength=count)
         totals = sizes.astype(float) if weights is None else np.bincount(codes, weights, count)
+        units = np.ones(count)
+        if weights is not None and data.unit is not None:
+            np.divide(np.bincount(codes, weights**2, count), totals, units, where=sizes > 0)
+            weights, totals, units = weights / units[codes], totals / units, units * data.unit
         table = replace(data.table, values=np.ascontiguousarray(values), notes=(), extras={})
-        return cls(
-            table, weights, np.cumsum(sizes) - sizes, sizes, totals, bool(data.absent.any()), dtype
-        )
+        begins, gaps = np.cumsum(sizes) - sizes, bool(data.absent.any())
+        return cls(table, weights, begins, sizes, totals, units, gaps, dtype)
 
     def alone(self, group: int) -> Dataset:
         span = slice(self.begins[group], self.begins[group] + self.sizes[group])
         weights = None if self.weights is None else self.weights[span]
-        return check(replace(self.table, values=self.table.values[span]), weights)
+        data = check(replace(self.table, values=self.table.values[span]), weights)
+        return replace(data, unit=float(self.units[group]))
 
     def padded(self, groups: Numbers, most: int) -> tuple[np.ndarray, np.ndarray]:
         """The groups' rows and weights, made one length by repeating the last with weight 0.

@@ -117,12 +117,12 @@ def _thin(rules: Rules, params: Params, g: Gaussians) -> Bool[Array, " #componen
 def _starved(rules: Rules, stats: Stats, g: Gaussians) -> Bool[Array, " components"]:
     """Too few rows to estimate from, or barely more and far thinner than the rest: among many
     rows, a few always lie close to a plane by chance."""
-    rows, log_precisions = stats.counts / rules.unit, jnp.log(g.precisions())
+    log_precisions = jnp.log(g.precisions())
     typical = (stats.params.weights[:, None] * log_precisions).sum(0)
     sliver = (log_precisions - typical).max(-1) > jnp.log(100)
-    return (rows < rules.fewest - 0.5) | sliver & (rows < 2 * rules.fewest + 0.5) & (
-        rules.fewest > 1
-    )
+    # Where weights are unequal, those few may be heavy. So they are counted in effective rows.
+    sliver &= (stats.counts < 2 * rules.fewest + 0.5) & (rules.fewest > 1)
+    return (stats.counts / rules.unit < rules.fewest - 0.5) | sliver
 
 
 class Accuracy(NamedTuple):

@@ -17,7 +17,7 @@ from gmm_jax.core import density
 from gmm_jax.core.families import Family, family_named
 from gmm_jax.core.params import Params
 from gmm_jax.data import limits
-from gmm_jax.data.checks import Dataset, check, checked_weights
+from gmm_jax.data.checks import Dataset, check, checked_weights, counted
 from gmm_jax.data.names import distinct
 from gmm_jax.data.survey import GUARD
 from gmm_jax.data.tables import Table, read_table
@@ -158,7 +158,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         x = self._rows(X, reset, fewest=2)
         names = distinct(getattr(self, "feature_names_in_", [""] * x.shape[1]))
         weights = None if sample_weight is None else _weights(sample_weight, len(x))
-        return check(Table(x, names), weights)
+        return counted(check(Table(x, names), weights))
 
     def _answer(self, answer: Callable[..., Any], X: Any) -> np.ndarray:
         params, x = self.params_, self._rows(X)

@@ -11,7 +11,7 @@ from gmm_jax import solvers
 from gmm_jax.core.families import family_named
 from gmm_jax.core.params import Params
 from gmm_jax.data import limits
-from gmm_jax.data.checks import load
+from gmm_jax.data.checks import load, refuse_reordered
 from gmm_jax.data.sources import bucket
 from gmm_jax.engine.driver import Outcome, Watch, drive
 from gmm_jax.engine.progress import Progress
@@ -84,10 +84,12 @@ def bootstrap(
     if isinstance(weights, str) or isinstance(labels, str):
         data = load(x, list(fit.columns), None, weights, labels)
     else:
+        refuse_reordered("weights", weights, x)
+        refuse_reordered("labels", labels, x)
         data = load(fit.table(x), None, None, weights, labels)
     at_once = min(max(WEIGHTS_AT_ONCE // bucket(len(data.values)), cores()), replicates + 1, 1024)
     # A resample has a few nats to gain in all, however many rows share them.
-    budget = replace(budget, tol=min(tol, SAME_OPTIMUM / data.count))
+    budget = replace(budget, tol=min(tol, SAME_OPTIMUM / data.total))
     dtype = widest() if dtype is None else dtype
     problem = Problem.of(
         data, fit.k, fit.family, dtype=dtype, prior=prior, fixed=fixed, ridge=ridge, runs=at_once,
@@ -140,8 +142,8 @@ def _check_same_model(fit: Fit, problem: Problem, again: Outcome) -> None:
     if again.interrupted:
         raise KeyboardInterrupt
     data = problem.ground.data
-    rows, gain = data.count, abs(again.objective[0] - again.trace[0, 0, 1])
-    alike = fit.rows == data.rows and np.isclose(fit.weight, data.total)
+    rows, gain = data.total, abs(again.objective[0] - again.trace[0, 0, 1])
+    alike = fit.rows == data.rows and np.isclose(fit.weight, data.total * (data.unit or 1))
     if not (alike and fit.parameters == problem.parameters and gain < SAME_OPTIMUM / rows + 1e-5):
         raise ValueError(
             "the fit is not the optimum of this data and model. Let it converge, and pass the "

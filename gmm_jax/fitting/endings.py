@@ -36,7 +36,7 @@ def in_data_units(problem: Problem, outcome: Outcome) -> Outcome:
     return outcome._replace(
         params=scaling.restore(outcome.params),
         objective=outcome.objective + per_row,
-        log_likelihood=outcome.log_likelihood + offset,
+        log_likelihood=(outcome.log_likelihood + offset) * (problem.ground.data.unit or 1),
         trace=outcome.trace + np.array([0, per_row, per_row]),
     )
 
@@ -53,14 +53,13 @@ def to_fit(problem: Problem, outcome: Outcome, run: int, solver: str, ordered: b
     if data.labels is not None or problem.variational:
         # These score rows in their own way, so the run's total is not the plain likelihood.
         scores = score(density.log_density, params, data.table)
-        total = (
-            scores.sum()
-            if data.weights is None
-            else scores[data.weights > 0] @ data.weights[data.weights > 0]
-        )
+        weights = np.ones(len(scores)) if data.weights is None else data.weights
+        total = scores[weights > 0] @ weights[weights > 0] * (data.unit or 1)
     notes = [*data.notes, *(flat.notes if flat else ())]
     cause = explain_collapse(problem, pick(outcome.params, run)) if one.collapsed else ""
     notes += [] if "--drop" in cause else problem.ground.notes
+    if not problem.bounded and (spike := problem.ground.spike):
+        notes.append(spike.note(data.table))
     notes += [cause] * bool(cause)
     if status in ENDINGS:
         notes.append(ENDINGS[status])
@@ -78,7 +77,8 @@ def to_fit(problem: Problem, outcome: Outcome, run: int, solver: str, ordered: b
         columns=data.table.columns,
         named=data.table.named,
         rows=data.rows,
-        weight=float(data.total),
+        weight=float(data.total * (data.unit or 1)),
+        effective_rows=float(data.total),
         notes=tuple(notes),
         collapsed=bool(one.collapsed),
         trace=Trace(*one.trace[np.isfinite(one.trace[:, 0])].T),
@@ -105,7 +105,7 @@ def explain_collapse(problem: Problem, params: Params) -> str:
             f"{head}, as column {name} follows from earlier columns, gaps apart. "
             f"Leave it out with --drop {name} (drop=)."
         )
-    rows = params.weights * data.count
+    rows = params.weights * max(data.total, data.rows)
     needed = fewest_rows(problem.family, problem.dims)
     thinness = (column_precisions(params) * scaling.floor).max(0)
     column = kept[thinness.argmax()]

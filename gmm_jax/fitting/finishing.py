@@ -15,7 +15,7 @@ from gmm_jax.fitting.endings import to_fit
 from gmm_jax.fitting.problem import Problem
 from gmm_jax.fitting.result import Fit
 from gmm_jax.fitting.search.moves import Moves
-from gmm_jax.fitting.search.rounds import explore, run_searches
+from gmm_jax.fitting.search.rounds import REAL_GAIN, explore, run_searches
 
 SEARCHES = 3
 
@@ -46,6 +46,8 @@ def search_and_finish(
             outcome = problem.solve(scout, best.params, Budget(0), schedule=last).cut_short()
         if not (best.sound[0] and outcome.status[0] == "degenerate"):
             break
+    if outcome.status[0] == "converged":
+        outcome = _Sequel(problem, solver, budget, seed, watch, last).face_spike(outcome)
     return to_fit(problem, outcome, 0, name)
 
 
@@ -109,6 +111,25 @@ class _Sequel:
             run, repaired = moved, True
         return run, repaired
 
+    def face_spike(self, run: Outcome) -> Outcome:
+        """Give the rows of a `Spike` a component, if that suits the other rows better too.
+
+        It is the one case where a collapsed fit wins, since the sound one would mislead.
+        """
+        problem, point, ground = self.problem, pick(run.params, 0), self.problem.ground
+        if (spike := ground.spike) is None or problem.k == 1 or ground.data.labels is not None:
+            return run
+        removals = Moves(problem, point, np.random.default_rng(self.seed)).removals
+        others = removals.without(point, int(removals.loss.argmin()))
+        start = spike.start(others, ground.scaling, problem.family.layout)
+        unspent = run._replace(passes=0 * run.passes)
+        other = self.settle(self.carry_on(unspent, start))
+        if other.interrupted:
+            return run.cut_short()
+        higher = other.objective[0] > run.objective[0] + REAL_GAIN
+        old, new = (spike.height_elsewhere(pick(r.params, 0), ground.scaling) for r in (run, other))
+        return other if higher and (other.sound[0] or new > old) else run
+
     def settle(self, run: Outcome) -> Outcome:
         """The last passes, in the widest precision."""
         ladder = self.schedule.ladder
@@ -134,7 +155,7 @@ def _idle_component(problem: Problem, params: Params) -> np.ndarray | None:
         or data.labels is not None
     ):
         return None
-    if params.weights.min() * data.count < 1e-3:
+    if params.weights.min() * data.total < 1e-3:
         return np.array([params.weights.argmin()])
     scales = np.broadcast_to(params.scales, (problem.k, *params.scales.shape[1:]))
     widths = np.broadcast_to(params.widths, params.means.shape)

@@ -16,6 +16,7 @@ from gmm_jax.data.sources import Source
 from gmm_jax.engine.runtime import widest
 from gmm_jax.engine.schedule import Precision
 from gmm_jax.fitting.cautions import coarse_notes, far_value_notes
+from gmm_jax.fitting.spikes import Spike, find_spike
 
 SAMPLE_ROWS = 2**15
 SURVEY_ROWS = 2**11
@@ -46,6 +47,10 @@ class Ground:
             shared=shared,
             tiled=self.tiled,
         )
+
+    @cached_property
+    def spike(self) -> Spike | None:
+        return find_spike(self.sample)
 
     @cached_property
     def notes(self) -> list[str]:

@@ -34,6 +34,15 @@ class Prior:
     dof: float | None = None
     variational: bool = False
 
+    def check_order(self, columns: tuple[str, ...]) -> None:
+        """Its parts go with the columns by position, so a pandas object must not say otherwise."""
+        for name in ("mean", "covariance"):
+            for axis in getattr(getattr(self, name), "axes", ()):
+                if (names := tuple(map(str, axis))) != columns and set(names) == set(columns):
+                    raise ValueError(
+                        f"the prior's {name} has the data's columns in another order. Reorder it."
+                    )
+
 
 def guard(scaling: Scaling, present: np.ndarray, unit: Any) -> Penalty:
     """The faint penalty of a plain fit. It keeps a collapsing covariance invertible."""

@@ -59,6 +59,8 @@ class Problem:
             raise ValueError(f"the labels name {data.labels.max() + 1} components, but k is {k}")
         if not isinstance(prior, options.Prior | None):
             raise ValueError(f"prior must be a gmm_jax.Prior(), not {prior!r}")
+        if prior is not None:
+            prior.check_order(data.table.columns)
         if ridge is not None:
             limits.number("ridge", ridge)
         if fixed is not None:
@@ -106,6 +108,12 @@ class Problem:
     @property
     def variational(self) -> bool:
         return self.prior is not None and self.prior.variational
+
+    @property
+    def bounded(self) -> bool:
+        """A prior or a ridge bounds the likelihood, and what is fixed is the user's choice."""
+        held = self.fixed is not None and self.fixed.covariances.all()
+        return bool(self.prior or self.ridge or held)
 
     @precision()
     def starts(
@@ -211,12 +219,8 @@ class Problem:
         model = (VariationalModel if self.variational else Model)(
             points, family, penalty, float(rows), self.fixed, ridge
         )
-        # A prior or a ridge bounds the likelihood, and what is fixed is the user's choice.
-        bounded = (
-            self.prior or self.ridge or (self.fixed is not None and self.fixed.covariances.all())
-        )
         floor = scaled.floor * (1 if self.fixed is None else ~self.fixed.covariances[:, None])
-        rules = budget.rules(floor, 0 if bounded else fewest_rows(family, self.dims), unit)
+        rules = budget.rules(floor, 0 if self.bounded else fewest_rows(family, self.dims), unit)
         # The kernel for spheres cannot score a start of another shape.
         rough &= family.constrained and not self.shape.spherical
         rules = replace(rules, rough_start=rough)

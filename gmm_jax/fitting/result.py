@@ -15,7 +15,7 @@ from gmm_jax.data.archive import read_archive, write_archive
 from gmm_jax.data.tables import Table, by_name_or_place, is_frame, may_have_names, read_table
 from gmm_jax.fitting.scoring import draw, score
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Trace(NamedTuple):
@@ -32,7 +32,8 @@ class Fit:
 
     ``status`` is converged, budget, degenerate, non_finite or interrupted. ``passes`` and
     ``trace`` are those of the final run, after any search. ``rows`` counts the rows used and
-    ``weight`` is their total weight. ``notes`` says what was left out, or what went wrong.
+    ``weight`` is their total weight. ``effective_rows`` is N in the criteria: how many rows of
+    equal weight they are worth. ``notes`` says what was left out, or what went wrong.
     """
 
     params: Params
@@ -46,6 +47,7 @@ class Fit:
     named: bool
     rows: int
     weight: float
+    effective_rows: float
     notes: tuple[str, ...]
     trace: Trace
     collapsed: bool = False
@@ -61,13 +63,13 @@ class Fit:
 
     @property
     def deviance(self) -> float:
-        """−2ℓ. Weights that average under 1 cannot be counts, and are scaled up to average 1."""
-        return -2 * self.log_likelihood * max(self.rows / self.weight, 1)
+        """−2ℓ, with the weights scaled to add up to ``effective_rows``."""
+        return -2 * self.log_likelihood * (self.effective_rows / self.weight)
 
     @property
     def bic(self) -> float:
         """−2ℓ + parameters × log N. Lower is better."""
-        return self.deviance + self.parameters * math.log(max(self.weight, self.rows))
+        return self.deviance + self.parameters * math.log(self.effective_rows)
 
     @property
     def aic(self) -> float:
@@ -148,6 +150,8 @@ class Fit:
     @classmethod
     def from_arrays(cls, meta: dict[str, Any], arrays: dict[str, np.ndarray]) -> "Fit":
         try:
+            # Format 1 lacks this field, and its criteria used this count.
+            meta = {"effective_rows": max(meta["weight"], meta["rows"])} | meta
             params = Params(arrays["logits"], arrays["means"], arrays["scales"], meta["family"])
             values = {
                 f.name: meta[f.name] for f in fields(cls) if f.name not in ("params", "trace")

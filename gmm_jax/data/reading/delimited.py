@@ -45,6 +45,10 @@ def find_separator(lines: list[str]) -> str:
     # One will do for all that do not occur. Any white space counts as a space.
     text = "".join(line.strip("\n") for line in sample)
     found = [s for s in SEPARATORS if re.search(r"\s" if s == " " else re.escape(s), text)]
+    # The usual case needs no contest: a lone candidate, with decimal points on both sides of it.
+    between = len(found) == 1 and found != [" "] and rf"\d\.\d+[{found[0]}]-?\d+\.\d"
+    if between and all(re.search(between, line) for line in sample[-3:]):
+        return found[0]
     absent = [s for s in SEPARATORS if s not in found][:1]
     return max((s for s in SEPARATORS if s in found + absent), key=merit)
 

@@ -11,6 +11,7 @@ from gmm_jax.data.reading.cells import MISSING, NEARLY, NUMBER, UNITS
 Row = list[str]
 is_number = re.compile("|".join(NUMBER.values()), re.IGNORECASE).match
 _is_plain = re.compile(r"[-+]?\d+([.,]\d+)?(e[-+]?\d+)?", re.IGNORECASE).fullmatch
+_are_plain = re.compile(r"(-?\d++(\.\d++)?\n)++").fullmatch
 _is_nearly = re.compile(rf"{NEARLY}|^[-+−]?\d[\d\s'’.,]*$", re.IGNORECASE).match
 _MORE_UNITS = "k|[mk]?bar|psi|rpm|deg ?[cf]|(min|sec|hr|yr)s|(second|minute|hour|day|year|degree)s"
 _is_unit = re.compile(
@@ -33,7 +34,7 @@ def is_remark(row: Row) -> bool:
 
 
 def find_layout(head: list[Row]) -> Layout:
-    rows = {i: [cell.strip() for cell in row] for i, row in enumerate(head) if "".join(row).strip()}
+    rows = {i: [*map(str.strip, row)] for i, row in enumerate(head) if any(map(str.strip, row))}
     if not rows:
         return Layout([], 0, len(head))
     body = _body(list(rows.values()))
@@ -91,9 +92,12 @@ def _header_set_apart(rows: dict[int, Row], numeric: list[int]) -> int:
 
     An instrument's settings may have numbers in them, and so look like the table's first rows.
     """
-    wide = {i: [row[j] for j in numeric] for i, row in rows.items() if len(row) > numeric[-1]}
-    first = next((i for i, cells in wide.items() if all(map(_numberish, cells))), 0)
-    cells = wide.get(first - 1, [""])
+
+    def numeric_cells(row: Row) -> Row:
+        return [row[j] for j in numeric] if len(row) > numeric[-1] else [""]
+
+    first = next((i for i, row in rows.items() if all(map(_numberish, numeric_cells(row)))), 0)
+    cells = numeric_cells(rows.get(first - 1, []))
     words = not any(_is_blank(cell) or _numberish(cell) or _is_code(cell) for cell in cells)
     return first - 1 if words and first - 2 not in rows and not _are_units(cells) else 0
 
@@ -148,6 +152,9 @@ def _numberish(cell: str) -> bool:
 
 
 def _mostly_numbers(cells: Row) -> bool:
+    # Nearly always, the first half settles it in one match.
+    if _are_plain("\n".join(cells[: len(cells) // 2 + 1]) + "\n"):
+        return True
     filled = [cell for cell in cells if cell.lower() not in MISSING]
     return bool(filled) and 2 * sum(map(_numberish, filled)) >= len(filled)
 

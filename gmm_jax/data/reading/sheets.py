@@ -54,12 +54,12 @@ class Sheet:
         blocks = chain(opening, blocks)
         # Arrow releases the GIL, so one block is split while another is turned into numbers.
         with closing(raw), ThreadPoolExecutor(1) as pool:
-            block, before = next(blocks, None), []
+            block, before = next(blocks, None), list[pa.Table]()
             pending = pool.submit(next, blocks, None)
             while block:
                 following, pending = pending.result(), pool.submit(next, blocks, None)
                 yield block if following else self._without_total(*block, before)
-                block, before = following, [block[0]]
+                before, block = [block[0]], following
 
     def _text(self) -> Generator[Block, None, None]:
         opener: Any = gzip.open if self.path.suffix.lower() == ".gz" else open

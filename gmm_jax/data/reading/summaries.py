@@ -24,11 +24,12 @@ def find_summary(table: pa.Table, before: list[pa.Table]) -> tuple[int, str, boo
 
     ``table`` is the last rows of a file, and ``before`` any of the others that are at hand.
     """
-    tail = (column[-FOOT_LINES:].to_pylist() for column in table.columns)
+    texts = [j for j, kind in enumerate(table.schema.types) if kind == pa.string()]
+    tail = (column[-FOOT_LINES:].to_pylist() for column in table.columns if texts)
     rows = [["" if c is None else str(c) for c in row] for row in zip(*tail, strict=True)]
     found, at_foot = None, True
     for at, row in zip(range(len(table) - 1, -1, -1), rows[::-1], strict=False):
-        word, label = _label(table, row)
+        word, label = _label(table, row, texts)
         sure, possible = _is_summary(word) and at_foot, _is_summary(word) or _may_be_summary(word)
         if sure or (possible and _adds_up([*before, table[:at]], row)):
             found = at, label, at_foot
@@ -42,13 +43,13 @@ def find_summary(table: pa.Table, before: list[pa.Table]) -> tuple[int, str, boo
     return found
 
 
-def _label(table: pa.Table, row: Row) -> tuple[str, str]:
+def _label(table: pa.Table, row: Row, texts: list[int]) -> tuple[str, str]:
     """A cell that names a statistic and is the only one so in its column: tidied, and as it is."""
-    for column, cell in zip(table.columns, row, strict=True):
-        word = cell.strip().lower().rstrip(":")
+    for j in texts:
+        word = row[j].strip().lower().rstrip(":")
         named = _is_summary(word) or _may_be_summary(word) or _is_statistic(word)
-        if named and column.type == pa.string() and pc.sum(pc.equal(column, cell)).as_py() == 1:
-            return word, cell
+        if named and pc.sum(pc.equal(table[j], row[j])).as_py() == 1:
+            return word, row[j]
     return "", ""
 
 

@@ -150,9 +150,10 @@ def _fits(
     lines, lengths = outcome.trace[taken].T.copy(), taken.sum(1)
     lines[1:] += (scaling.offset / totals).repeat(lengths)
     (passes, objectives, bounds), ends = lines, np.cumsum(lengths)
+    likelihoods, units = outcome.log_likelihood + scaling.offset, rows.units[groups]
     numbers = (
-        groups, outcome.log_likelihood + scaling.offset, outcome.status, outcome.passes.astype(int),
-        rows.sizes[groups], totals, ends - lengths, ends,
+        groups, likelihoods * units, outcome.status, outcome.passes.astype(int),
+        rows.sizes[groups], totals, units, ends - lengths, ends,
     )  # fmt: skip
     each = zip(*(a.tolist() for a in numbers), *jax.tree.leaves(params), strict=True)
     return {
@@ -167,9 +168,10 @@ def _fits(
             columns=table.columns,
             named=table.named,
             rows=size,
-            weight=total,
+            weight=total * unit,
+            effective_rows=total,
             notes=(ENDINGS[status],) if status in ENDINGS else (),
             trace=Trace(passes[a:b], objectives[a:b], bounds[a:b]),
         )
-        for group, likelihood, status, spent, size, total, a, b, logits, means, scales in each
+        for group, likelihood, status, spent, size, total, unit, a, b, logits, means, scales in each
     }

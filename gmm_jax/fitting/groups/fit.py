@@ -138,7 +138,17 @@ def _read(
 ) -> tuple[Dataset, np.ndarray, list[Any]]:
     """The checked table, each row's group number or −1, and the groups' keys."""
     data = load(x, columns, drop, weights, keep=by if isinstance(by, str) else None)
-    by = by if isinstance(by, str) or hasattr(by, "dtype") else np.asarray(by, object)
+    if (
+        isinstance(by, list | tuple)
+        and len(by) < len(data.values)
+        and isinstance(next(iter(by), 0), str)
+    ):
+        raise ValueError(
+            f"by takes one column's name, or a key for each of {len(data.values):,} rows. To "
+            "group by two columns, pass list(zip(first, second))."
+        )
+    if isinstance(by, list | tuple | pd.MultiIndex):
+        by = np.fromiter(by, object)
     keys = pd.Series(one_a_row("by", by, data.table, x))
     codes, names = pd.factorize(keys.mask(keys == "") if keys.dtype.kind == "O" else keys)
     if count := int((codes < 0).sum()):

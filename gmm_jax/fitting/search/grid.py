@@ -116,7 +116,7 @@ class Grid:
     def score(self, i: int, height: float | None = None) -> float:
         """BIC, or AIC if ``lenient``, as it stands or at another height."""
         problem, height = self.problems[i], self.height(i) if height is None else height
-        rows = problem.ground.data.count
+        rows = problem.ground.data.total
         return -2 * rows * height + problem.parameters * (2 if self.lenient else np.log(rows))
 
     def _claim(self, run: Outcome | None, source: int, user: int) -> bool:

@@ -125,7 +125,7 @@ def looks_right(problem: Problem, moves: Moves, needed: bool) -> bool:
 def _rows(problem: Problem) -> float:
     """How many rows' worth of evidence the sample holds."""
     ground = problem.ground
-    return ground.data.count if ground.sample.whole else len(ground.sample.x)
+    return ground.data.total if ground.sample.whole else len(ground.sample.x)
 
 
 def _has_spare(problem: Problem, moves: Moves) -> bool:
