@@ -1,3 +1,5 @@
+from itertools import product
+
 import numpy as np
 import pytest
 from reference import moments_of
@@ -99,3 +101,20 @@ def test_a_spike_does_not_take_a_component_that_a_cluster_needs():
     assert fit.status == "converged" and "exactly 0" in fit.notes[0]
     np.testing.assert_allclose(np.sort(fit.params.means[:, 1]), [0, 12], atol=0.2)
     assert gj.fit(gj.dataset("iris"), 3).notes == ('Left out "Species": text.',)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_with_too_few_components_the_right_clusters_share_one(seed):
+    rng = np.random.default_rng(seed)
+    labels = rng.integers(5, size=3000)
+    x = 6 * rng.normal(size=(5, 10))[labels] + rng.normal(size=(3000, 10))
+
+    def height(owners):
+        parts = [x[np.take(owners, labels) == k] for k in range(3)]
+        volumes = [np.linalg.slogdet(2 * np.pi * np.e * np.cov(p.T, bias=True))[1] for p in parts]
+        return sum(
+            len(p) * (np.log(len(p) / 3000) - v / 2) for p, v in zip(parts, volumes, strict=True)
+        )
+
+    best = max(height(o) for o in product(range(3), repeat=5) if len(set(o)) == 3)
+    assert (best - gj.fit(x, 3).log_likelihood) / len(x) < 0.005

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from gmm_jax.core.params import Params
 from gmm_jax.data import blocks
@@ -21,6 +21,8 @@ ROWS_A_COMPONENT = 128
 SEEDS, LOCAL_DIMS = 96, 8
 # In nats for each of a component's own rows.
 CLEAR_LOSS = 0.15
+# Likewise. Cutting a skewed cluster seldom gains so much.
+CLEAR_GAIN = 0.35
 FIRST_FEW = 4
 # The way to split that keeps a component and adds a narrow core.
 CORE = -1
@@ -135,11 +137,20 @@ class Moves:
     @property
     def hopeless(self) -> bool:
         """Whether every component is plainly needed, and none looks like two."""
-        weights = self.params.weights
-        return bool(
-            (self.removals.loss > CLEAR_LOSS * weights).all()
-            and self.removals.loss.min() > 4 * self.splits.gain.max()
-        )
+        unpromising = self.removals.loss.min() > 4 * self.splits.gain.max()
+        return bool(self._all_needed and unpromising and not self._twofold().any())
+
+    @property
+    def too_few(self) -> bool:
+        """Whether every component is plainly needed, and yet one is plainly two."""
+        return bool(self._all_needed and self._twofold(CLEAR_GAIN).any())
+
+    @property
+    def _all_needed(self) -> np.bool_:
+        return (self.removals.loss > CLEAR_LOSS * self.params.weights).all()
+
+    def _twofold(self, gain: float = CHANCE_GAIN / 2) -> Bool[np.ndarray, " components"]:
+        return self.splits.gain.max(1) > gain * self.params.weights
 
     def grow(self) -> Params:
         """One more component, from the most promising split."""
@@ -212,8 +223,8 @@ class Moves:
 
     def _together(self, cheap: np.ndarray) -> list[Move]:
         """Where several splits stand out, several are probably needed: make them at once."""
-        gain, ways, rich = self._best_splits
-        clear = rich[gain[rich] > CHANCE_GAIN / 2 * self.params.weights[rich]][: len(rich) // 4]
+        _, ways, rich = self._best_splits
+        clear = rich[self._twofold()[rich]][: len(rich) // 4]
         spare: list[int] = []
         for c in cheap if len(clear) > 1 else ():
             if c not in clear and self.removals.partners[c] not in spare:

@@ -37,6 +37,7 @@ QUICK, BOLD = ("kmeans++", "kmeans++"), ("sphered", "random-rows")
 
 # Rows tried for each centre. A poor start costs far more than a careful one.
 SEEDING_TRIES = 8
+CARELESS = 8
 
 
 def trial_of(passes: int) -> Budget:
@@ -88,6 +89,13 @@ def fresh_starts(problem: Problem, seed: int, kinds: Sequence[str], first: int =
         rows = int(np.clip(2 * dims**2 * (kind == "pursuit"), 2048, 2**14))
         made.append(problem.starts(kind, seed, runs, rows, rounds, SEEDING_TRIES))
     return stack(made)
+
+
+def careless_starts(problem: Problem, seed: int, round_: int) -> Params:
+    """For more clusters than components. Which of them should share one is then a puzzle that no
+    single move solves, and careful seeding gives the same answer every time."""
+    first = 1000 + CARELESS * round_
+    return problem.starts("kmeans++", seed, range(first, first + CARELESS), 2048, 2, tries=1)
 
 
 def best_start(problem: Problem, seed: int) -> Params:
@@ -173,6 +181,8 @@ def explore(problem: Problem, seed: int, best: Outcome | None = None) -> Search:
             trials.append(fresh_starts(problem, seed, QUICK + BOLD, first=100 + 4 * round_))
         elif waiting and not round_:
             trials.append(fresh_starts(problem, seed, effort.starts * BOLD, first=50))
+        elif tried and moves.too_few:
+            trials.append(careless_starts(problem, seed, round_))
         outcome = yield stack(trials), against(best, trial_of(effort.passes))
 
         winner, unmoved = outcome.ranking()[0], outcome.objective[0]
