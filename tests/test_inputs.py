@@ -46,6 +46,17 @@ def test_a_few_heavy_rows_do_not_make_a_component():
     assert (gj.fit(x, 2, weights=weights).predict(x) == groups).mean() > 0.9
 
 
+def test_a_histogram_keeps_its_small_peak_however_its_heights_are_scaled():
+    rng = np.random.default_rng(0)
+    y = rng.normal(*np.repeat([[0, 4, 9], [1, 1, 0.3]], [60_000, 38_000, 2000], 1))
+    density, edges = np.histogram(y, 60, density=True)
+    centres = (edges[1:] + edges[:-1]) / 2
+    fits = [gj.fit(centres, 3, weights=w) for w in (density, density * np.diff(edges) * len(y))]
+    for fit in fits:
+        np.testing.assert_allclose(fit.params.means[:, 0], [0, 4, 9], atol=0.03)
+    assert fits[1].effective_rows == len(y)
+
+
 def test_the_scale_of_shares_does_not_change_the_weight_of_a_prior():
     plain, shared = (
         gj.fit(FAITHFUL, 2, weights=w, prior=gj.Prior()) for w in (None, [1 / 272] * 272)

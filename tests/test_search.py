@@ -95,11 +95,11 @@ def test_rows_of_exactly_zero_are_kept_apart_and_named(seed):
 
 def test_a_spike_does_not_take_a_component_that_a_cluster_needs():
     rng = np.random.default_rng(0)
-    x = rng.normal(size=(1000, 2)) + np.repeat([[0, 0], [0, 12]], 500, 0)
-    x[::8, 0] = 0
+    x = rng.normal(size=(1000, 2)) + np.repeat([[0, 6], [4, 6]], 500, 0)
+    x[::7, 1] = 0
     fit = gj.fit(x, 2)
     assert fit.status == "converged" and "exactly 0" in fit.notes[0]
-    np.testing.assert_allclose(np.sort(fit.params.means[:, 1]), [0, 12], atol=0.2)
+    np.testing.assert_allclose(fit.params.means[:, 0], [0, 4], atol=0.8)
     assert gj.fit(gj.dataset("iris"), 3).notes == ('Left out "Species": text.',)
 
 

@@ -377,6 +377,14 @@ def test_a_label_that_could_be_a_category_is_judged_by_its_numbers(write, last, 
     assert len(read_table(write(each("a,{},{}", f"name,{HEADER}") + "\n" + last)).values) == rows
 
 
+def test_rows_that_only_sound_like_statistics_are_data(write):
+    names = "GBP1", "Protein", "Total Protein", "Total (T)", "GBP2", "SE"
+    rows = [f"{name},{i}.5,{i * i}.5" for i, name in enumerate(names)]
+    assert read_table(write("\n".join(["name,a,b", *rows, "Total,18,58"]))).values.shape == (6, 2)
+    kept = read_table(write("\n".join(["name,a,b", *rows, "Average,9,1"])))
+    assert len(kept.values) == 7 and "line 8 as data" in kept.notes[0]
+
+
 def test_unknown_rows_under_a_mean_are_refused(write):
     with pytest.raises(ValueError, match='line 274: "Mean" sums up'):
         read_table(write(each("a,{},{}", f"name,{HEADER}") + "\nMean,3.49,70.9\nSkew,-0.4,-0.4"))
@@ -391,7 +399,10 @@ def test_a_long_preamble_does_not_hide_the_separator(write):
 @pytest.mark.parametrize("header", ["", "Eruption time, min\n"])
 def test_one_column_of_decimal_commas_is_not_two(write, header):
     text = header + "".join(f"{value:.2f}\n" for value in X[:, 0]).replace(".", ",")
-    np.testing.assert_allclose(read_table(write(text)).values, X[:, :1], atol=0.0051)
+    with pytest.raises(ValueError, match="one number with a decimal comma, or two"):
+        read_table(write(text))
+    np.testing.assert_allclose(read_table(write("sep=;\n" + text)).values, X[:, :1], atol=0.0051)
+    assert read_table(write("sep=,\n" + text)).values.shape == (272, 2)
 
 
 @pytest.mark.parametrize("years", ["2019,2020,2021", "1990,2005,2021"])

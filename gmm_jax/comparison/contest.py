@@ -12,7 +12,7 @@ from gmm_jax.comparison.arena import Arena, record_of
 from gmm_jax.comparison.study import Study
 from gmm_jax.comparison.timing import Stopwatch, seconds_a_pass
 from gmm_jax.core.params import Params
-from gmm_jax.data import blocks, sampling
+from gmm_jax.data import sampling
 from gmm_jax.data.checks import Dataset
 from gmm_jax.engine.driver import Outcome, Watch
 from gmm_jax.engine.runtime import pick
@@ -170,5 +170,4 @@ def plotted_rows(data: Dataset) -> np.ndarray:
     size = min(PLOTTED_ROWS, PLOTTED_CELLS // dims)
     if data.weights is None and length <= size:
         return np.array(data.values, float)
-    index = sampling.spaced(length if data.weights is None else data.weights, size)
-    return np.asarray(blocks.take(data.values, index), float)
+    return np.asarray(sampling.in_proportion(data.values, data.weights, size), float)

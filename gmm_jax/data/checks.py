@@ -77,9 +77,12 @@ def load(
     data = counted(check(replace(table, notes=table.notes + notes), weights, labels))
     if abs(data.total - data.rows) < 0.5:
         return data
-    note = f"The weights are whole numbers, so they count as {plural(data.total, 'repeated row')}."
+    rows = plural(data.total, "row")
+    note = (
+        f"The weights were read as counts, of {rows}. If they are shares, divide them by their sum."
+    )
     if data.unit is not None:
-        note = f"The weights are unequal shares, so they count as {plural(data.total, 'row')}."
+        note = f"The weights were read as shares, worth {rows}. If they are counts, round them."
     return replace(data, notes=(*data.notes, note))
 
 
@@ -129,7 +132,8 @@ def checked_weights(weights: ArrayLike) -> np.ndarray:
         raise ValueError("weights are all zero, which leaves no rows")
     if not 1 / WEIGHT_RANGE <= weights.max() <= WEIGHT_RANGE:
         raise ValueError(f"the largest weight is {weights.max():.3g}. Divide all of them by it.")
-    return weights
+    # Counts that were worked out from shares or densities are whole only to rounding.
+    return whole if np.allclose(weights, whole := weights.round(), 1e-9, 0) else weights
 
 
 def _labels(labels: np.ndarray) -> tuple[np.ndarray, tuple[str, ...]]:

@@ -42,6 +42,11 @@ def spaced(weights: np.ndarray | int, size: int) -> np.ndarray:
     return np.searchsorted(running, at * running[-1], side="right")
 
 
+def in_proportion(values: np.ndarray, weights: np.ndarray | None, size: int) -> np.ndarray:
+    """``size`` rows that count equally. A heavy one may come several times."""
+    return blocks.take(values, spaced(len(values) if weights is None else weights, size))
+
+
 def thinned(
     z: Float[np.ndarray, "rows dims"], weights: Float[np.ndarray, " rows"], size: int, far: bool
 ) -> tuple[Float[np.ndarray, "kept dims"], Float[np.ndarray, " kept"]]:

@@ -84,6 +84,14 @@ class Stack:
         return self._sums(~np.isnan(self.table.values))
 
     @cached_property
+    def least_weights(self) -> Float[np.ndarray, " groups"]:
+        """Or 1, if that is less."""
+        least = np.ones(len(self.sizes))
+        if self.weights is not None:
+            np.minimum.at(least, self._owners, self.weights)
+        return least
+
+    @cached_property
     def origins(self) -> Float[np.ndarray, "groups dims"]:
         """What `source` takes from each group's rows. Float32 would lose them to a large mean."""
         if self.dtype == "float64":

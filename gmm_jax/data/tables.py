@@ -90,7 +90,7 @@ def read_batches(source: Any, *, columns: Choice) -> Iterator[tuple[pd.DataFrame
     reader = Reader(source, columns, None, (), verbatim=True)
     for batch, block, held in reader:
         names = tuple(reader.names[i] for i in held)
-        frame = batch.frame()
+        frame = batch.frame(slice(None))
         if batch.lines is not None and reader.batches.notation.decimal == ",":
             frame[list(names)] = block
         yield frame, Table(block, names, reader.named, reader.batches.notes, reader.source)

@@ -44,7 +44,7 @@ class Status(IntEnum):
 @pytree
 class Rules:
     """When a run ends. A component has collapsed if its variance in a column, given the others,
-    is under ``floor``, or if it weighs less than ``fewest`` rows of weight ``unit``.
+    is under ``floor``, or if it weighs less than ``fewest`` rows of the ``lightest`` weight.
 
     A run gives up if ``patience`` more steps like its last would not pass the objective ``rival``.
     One calm step is enough to converge, once it has moved and until ``brisk`` passes.
@@ -55,7 +55,7 @@ class Rules:
     tol: Float[Any, ""]
     floor: Float[Any, "*components dims"]
     fewest: Float[Any, ""]
-    unit: Float[Any, ""]
+    lightest: Float[Any, ""]
     stop_on_collapse: Bool[Any, ""]
     rival: Float[Any, ""]
     patience: Float[Any, ""]
@@ -122,7 +122,7 @@ def _starved(rules: Rules, stats: Stats, g: Gaussians) -> Bool[Array, " componen
     sliver = (log_precisions - typical).max(-1) > jnp.log(100)
     # Where weights are unequal, those few may be heavy. So they are counted in effective rows.
     sliver &= (stats.counts < 2 * rules.fewest + 0.5) & (rules.fewest > 1)
-    return (stats.counts / rules.unit < rules.fewest - 0.5) | sliver
+    return (stats.counts / rules.lightest < rules.fewest - 0.5) | sliver
 
 
 class Accuracy(NamedTuple):

@@ -38,11 +38,11 @@ class Budget:
         limits.count("max_passes", self.max_passes, "passes", least=0)
         limits.number("tol", self.tol)
 
-    def rules(self, floor: np.ndarray, fewest: float, unit: Any) -> Rules:
+    def rules(self, floor: np.ndarray, fewest: float, lightest: Any) -> Rules:
         stops = self.stop_on_collapse and self.tol > 0
         numbers = self.max_passes, self.tol, fewest, self.rival, self.patience, self.brisk
         passes, tol, fewest, rival, patience, brisk = map(float, numbers)
-        return Rules(passes, tol, floor, fewest, unit, stops, rival, patience, brisk)
+        return Rules(passes, tol, floor, fewest, lightest, stops, rival, patience, brisk)
 
 
 def fewest_rows(family: Family, dims: int) -> int:
@@ -50,6 +50,11 @@ def fewest_rows(family: Family, dims: int) -> int:
     if family.layout == "full" and not family.equal_axes:
         return dims + 1
     return 1 if family.equal_volume and family.equal_shape else 2
+
+
+def lightest_row(least: Any, average: Any) -> Any:
+    """The weight that a component's rows are counted in. A small peak's bins are light."""
+    return np.clip(least, 1e-3 * average, 1)
 
 
 def with_spare_slots(points: Params, shape: Shape) -> Params:

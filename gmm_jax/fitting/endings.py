@@ -109,6 +109,9 @@ def explain_collapse(problem: Problem, params: Params) -> str:
     needed = fewest_rows(problem.family, problem.dims)
     thinness = (column_precisions(params) * scaling.floor).max(0)
     column = kept[thinness.argmax()]
+    if (spike := ground.spike) and spike.column == column and thinness.max() > 0.5:
+        name = data.table.listed(column)
+        return f"A component collapsed on to one value of column {name}. A prior prevents that."
     cells = ground.sample.x[:, column]
     distinct = len(np.unique(cells[~np.isnan(cells)]))
     if rows.min() >= needed + 1 and thinness.max() > 0.5 and distinct <= max(20, len(cells) // 10):

@@ -47,7 +47,10 @@ def search_and_finish(
         if not (best.sound[0] and outcome.status[0] == "degenerate"):
             break
     if outcome.status[0] == "converged":
-        outcome = _Sequel(problem, solver, budget, seed, watch, last).face_spike(outcome)
+        try:
+            outcome = _Sequel(problem, solver, budget, seed, watch, last).face_spike(outcome)
+        except KeyboardInterrupt:
+            outcome = outcome.cut_short()
     return to_fit(problem, outcome, 0, name)
 
 
@@ -112,15 +115,17 @@ class _Sequel:
         return run, repaired
 
     def face_spike(self, run: Outcome) -> Outcome:
-        """Give the rows of a `Spike` a component, if that suits the other rows better too.
+        """Give a `Spike` a component that had far fewer rows, if the other rows gain too.
 
         It is the one case where a collapsed fit wins, since the sound one would mislead.
         """
         problem, point, ground = self.problem, pick(run.params, 0), self.problem.ground
-        if (spike := ground.spike) is None or problem.k == 1 or ground.data.labels is not None:
+        if (spike := ground.spike) is None or ground.data.labels is not None:
+            return run
+        if point.weights.min() > spike.share / 2:
             return run
         removals = Moves(problem, point, np.random.default_rng(self.seed)).removals
-        others = removals.without(point, int(removals.loss.argmin()))
+        others = removals.without(point, int(point.weights.argmin()))
         start = spike.start(others, ground.scaling, problem.family.layout)
         unspent = run._replace(passes=0 * run.passes)
         other = self.settle(self.carry_on(unspent, start))

@@ -22,7 +22,7 @@ from gmm_jax.engine.monitor import Task
 from gmm_jax.engine.placement import placed
 from gmm_jax.engine.runtime import precision, stack
 from gmm_jax.engine.schedule import Schedule, Work
-from gmm_jax.engine.tasks import Budget, build_tasks, fewest_rows, with_spare_slots
+from gmm_jax.engine.tasks import Budget, build_tasks, fewest_rows, lightest_row, with_spare_slots
 from gmm_jax.fitting import options, starts
 from gmm_jax.fitting.ground import SURVEY_ROWS, Ground, check_size, choose_precision, sample_size
 from gmm_jax.solvers import SOLVERS
@@ -220,7 +220,8 @@ class Problem:
             points, family, penalty, float(rows), self.fixed, ridge
         )
         floor = scaled.floor * (1 if self.fixed is None else ~self.fixed.covariances[:, None])
-        rules = budget.rules(floor, 0 if self.bounded else fewest_rows(family, self.dims), unit)
+        fewest = 0 if self.bounded else fewest_rows(family, self.dims)
+        rules = budget.rules(floor, fewest, lightest_row(ground.sample.weights.min(), unit))
         # The kernel for spheres cannot score a start of another shape.
         rough &= family.constrained and not self.shape.spherical
         rules = replace(rules, rough_start=rough)

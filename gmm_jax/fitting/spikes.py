@@ -36,7 +36,7 @@ class Spike(NamedTuple):
     def note(self, table: Table) -> str:
         return (
             f"Column {table.listed(self.column)} is exactly {self.value:.6g} in {self.share:.0%} "
-            "of rows. A component for them collapses, unless there is a prior (--prior, prior=). "
+            "of rows. A component for them may collapse, unless it has a prior (--prior, prior=). "
             "If the value stands for a missing cell, empty it."
         )
 

@@ -8,7 +8,7 @@ from jaxtyping import Float
 
 from gmm_jax.core import density
 from gmm_jax.core.params import Params
-from gmm_jax.data import blocks, limits, sampling
+from gmm_jax.data import limits, sampling
 from gmm_jax.data.checks import checked_weights, one_a_row
 from gmm_jax.data.names import choose
 from gmm_jax.data.tables import Table, read_table
@@ -87,8 +87,8 @@ def view(model: Fit | Params, x: Any = None, columns: Any = None, weights: Any =
     named = model if isinstance(model, Fit) else table
     names = list(named.columns) if named.named else [f"column {j}" for j in range(dims)]
     if (rows := len(table.values)) > MOST_POINTS or (rows and weights is not None):
-        index = sampling.spaced(rows if weights is None else weights, min(10 * rows, MOST_POINTS))
-        table = Table(blocks.take(table.values, index), table.columns)
+        drawn = sampling.in_proportion(table.values, weights, min(10 * rows, MOST_POINTS))
+        table = Table(drawn, table.columns)
 
     if columns is None and dims > 2:
         (centre, axes), labels = _principal(params), [f"principal component {i}" for i in (1, 2)]

@@ -25,7 +25,7 @@ ROW_LENGTHS = range(2, 256)
 class Batch:
     header: list[str]  # Blank where a column has no name.
     columns: list[pa.Array]
-    frame: Callable[[], pd.DataFrame]  # The same rows as the user gave them.
+    frame: Callable[[slice], pd.DataFrame]  # Those columns as the user gave them.
     lines: np.ndarray | None = None
     index: Sequence[str] = ()  # Columns that the format marks as row labels.
 
@@ -34,7 +34,7 @@ class Batch:
         column = self.columns[position]
         if self.lines is not None:
             return column.fill_null("").to_numpy(zero_copy_only=False)
-        given = self.frame().iloc[:, position]
+        given = self.frame(slice(position, position + 1)).iloc[:, 0]
         whole = given.dtype.kind in "iub" and not column.null_count
         if whole or (given.dtype.kind in "fmM" and not getattr(column.type, "tz", None)):
             return given.to_numpy()
@@ -146,8 +146,9 @@ def _in_memory(part: Any) -> Iterator[Batch]:
 
 
 def _arrow(table: pa.Table, text: bool = False) -> Batch:
-    def frame() -> pd.DataFrame:
-        plain = pa.table(list(map(_common_type, table.columns)), distinct(table.column_names))
+    def frame(some: slice) -> pd.DataFrame:
+        names = distinct(table.column_names)[some]
+        plain = pa.table(list(map(_common_type, table.columns[some])), names)
         # NumPy would turn integers with gaps into floats, and leave dates and decimals untyped.
         exact = {t: pd.ArrowDtype(t) for t in plain.schema.types if not _suits_pandas(t)}
         result = plain.to_pandas(types_mapper=exact.get)
@@ -178,7 +179,9 @@ def _pandas(frame: pd.DataFrame) -> Batch:
     numbered = numbered and list(frame.columns) == list(range(frame.shape[1]))
     header = ["" if numbered else str(name) for name in frame.columns]
     columns = [_column(column) for _, column in frame.items()]
-    return Batch(header, columns, lambda: frame.set_axis(distinct(header), axis=1))
+    return Batch(
+        header, columns, lambda some: frame.set_axis(distinct(header), axis=1).iloc[:, some]
+    )
 
 
 def _column(column: pd.Series) -> pa.Array:

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float
 MISSING = frozenset({"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "-nan", "null", "none"}) | {
     *("missing", "\\n", ".", "?", "-", "--", "–", "—")
 }
-TOTAL = r"(grand |sub[- ]?)?totals?( result| ?\(.*\))?"
+TOTAL = r"(grand |sub[- ]?)?totals?( result)?"
 UNITS = "[kmcnµμ]?(m|g|s|l|v|w|a|j|n|pa|hz|mol)|h|hr|min|sec|yr|in|ft|lbs?|ppm|ppb|mph|deg"
 
 
@@ -24,7 +24,7 @@ NUMBER = {".": _number(".", ","), ",": _number(",", ".")}
 _DIGITS = r"\d+((,\d{3})*(\.\d+)?|(\.\d{3})*,\d+)"
 # A number wearing a unit, a currency, an accountant's sign or Fortran's D. These are not text.
 NEARLY = (
-    rf"^([(<>~≤≥$€£¥+-]{{0,2}}|[a-z]{{1,2}}\$|usd|eur|gbp|chf) *\(?{_DIGITS} *([%)$€£¥-]|°.?)?$"
+    rf"^([(<>~≤≥$€£¥+-]{{0,2}}|[a-z]{{1,2}}\$|(usd|eur|gbp|chf) ) *\(?{_DIGITS} *([%)$€£¥-]|°.?)?$"
     r"|^[-+]?\d?\.\d+d[-+]\d+$"
     rf"|^[-+]?{_DIGITS}( [a-zµμ/]{{1,7}}[23]?|{UNITS})$"
 )
@@ -125,7 +125,7 @@ def _totals(cells: pa.Array) -> Bool[np.ndarray, " rows"]:
     """Also "North Total" where there is a "North", as a spreadsheet labels its subtotals."""
     if not len(_having(cells, "total")):
         return np.zeros(len(cells), bool)
-    stems = pc.replace_substring_regex(cells, " total$|^total ", "")
+    stems = pc.replace_substring_regex(cells, " total$", "")
     of_a_group = pc.and_(pc.not_equal(stems, cells), pc.is_in(stems, cells))
     return _matches(cells, f"^({TOTAL}):?$") | _flags(of_a_group)
 

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from gmm_jax.data.reading.cells import MISSING, NUMBER, Notation
-from gmm_jax.data.reading.layout import is_number, is_remark
+from gmm_jax.data.reading.looks import is_number, is_remark
 
 SEPARATORS = (",", "\t", ";", "|", " ")  # In order of preference, where they fit equally well.
 USUAL_MISSING = sorted({case(word) for word in MISSING for case in (str, str.upper, str.title)})
@@ -25,8 +25,6 @@ def find_separator(lines: list[str]) -> str:
     """The separator that gives a header of the right width, and then the most digits in numbers."""
     filled = [line[:100_000] for line in lines if line.strip()]
     sample = [line for line in filled if not is_remark([line])] or filled
-    if _is_one_column_with_commas(sample):
-        return "\t"
     # The first lines may all be a preamble.
     sample = sample[:30] + sample[30:][-30:]
 
@@ -53,8 +51,8 @@ def find_separator(lines: list[str]) -> str:
     return max((s for s in SEPARATORS if s in found + absent), key=merit)
 
 
-def _is_one_column_with_commas(lines: list[str]) -> bool:
-    """As a spreadsheet saves one column of decimal commas. 4,05 is unlikely to be two numbers."""
+def could_be_one_column(lines: list[str]) -> bool:
+    """As a spreadsheet saves one column of decimal commas. Two numbers seldom look like 4,05."""
     top, body = "".join(lines[:1]), lines[1:]
     one_heading = _is_decimal(top) or (", " in top and '"' not in top)
     return bool(one_heading and all(map(_is_decimal, body)) and re.search(r",0\d", "".join(body)))

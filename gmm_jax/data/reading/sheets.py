@@ -17,8 +17,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gmm_jax.data.names import quoted
-from gmm_jax.data.reading.delimited import find_separator, plain_numbers, read_regular, reader
-from gmm_jax.data.reading.layout import Layout, Row, find_layout, is_number, is_remark
+from gmm_jax.data.reading.delimited import (
+    could_be_one_column,
+    find_separator,
+    plain_numbers,
+    read_regular,
+    reader,
+)
+from gmm_jax.data.reading.layout import Layout, find_layout
+from gmm_jax.data.reading.looks import Row, is_number, is_remark
 from gmm_jax.data.reading.summaries import find_summary
 
 BLOCK_CHARS = 4 * 2**20
@@ -54,18 +61,23 @@ class Sheet:
         blocks = chain(opening, blocks)
         # Arrow releases the GIL, so one block is split while another is turned into numbers.
         with closing(raw), ThreadPoolExecutor(1) as pool:
-            block, before = next(blocks, None), list[pa.Table]()
+            block, before, unseen = next(blocks, None), list[pa.Table](), 0
             pending = pool.submit(next, blocks, None)
             while block:
                 following, pending = pending.result(), pool.submit(next, blocks, None)
-                yield block if following else self._without_total(*block, before)
-                before, block = [block[0]], following
+                yield block if following else self._without_total(*block, before, unseen)
+                unseen, before, block = unseen + sum(map(len, before)), [block[0]], following
 
     def _text(self) -> Generator[Block, None, None]:
         opener: Any = gzip.open if self.path.suffix.lower() == ".gz" else open
         with opener(self.path, "rt", encoding="utf-8-sig") as file:
             lines = list(islice(file, HEAD_LINES))
             stated = re.fullmatch(r'"?sep=(.)"?\s*', lines[0]) if lines else None
+            if not stated and could_be_one_column(lines):
+                raise ValueError(
+                    f"{self.label}: a line such as {quoted(lines[-1].strip())} could be one number "
+                    "with a decimal comma, or two. Add a first line: sep=; for one, sep=, for two."
+                )
             self.separator = stated[1] if stated else find_separator(lines)
             head, line = self._split(["\n", *lines[1:]] if stated else lines, file, 1)
             first = self._block(self._lay_out(head))
@@ -167,12 +179,20 @@ class Sheet:
         columns = [pa.array(cells, pa.string()) for cells in zip(*rows, strict=True)]
         return pa.table({str(i): column for i, column in enumerate(columns)}), np.array(lines)
 
-    def _without_total(self, table: pa.Table, lines: np.ndarray, before: list[pa.Table]) -> Block:
+    def _without_total(
+        self, table: pa.Table, lines: np.ndarray, before: list[pa.Table], unseen: int
+    ) -> Block:
         """Cut off a summary row, with any further summaries and footnotes under it."""
-        if not (found := find_summary(table, before)):
+        if not (found := find_summary(table, before, unseen)):
             return table, lines
-        end, label, at_foot = found
-        if not at_foot:
+        end, label, last, real = found
+        if not real:
+            self.notes.append(
+                f"Took line {lines[end]} as data: it is labelled {quoted(label)}, but its numbers "
+                "are not the table's means or sums."
+            )
+            return table, lines
+        if not last:
             raise ValueError(
                 f"{self.label}, line {lines[end]}: {quoted(label)} sums up the rows above it, but "
                 "the numbers under it could be data. Remove the rows that are not."

@@ -1,46 +1,64 @@
 """Totals, means and other statistics that people put under a table."""
 
 import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from gmm_jax.data.reading.cells import TOTAL, Notation
-from gmm_jax.data.reading.layout import Row, is_number
+from gmm_jax.data.reading.looks import Row, is_number
 
 FOOT_LINES = 12
-_is_summary = re.compile(rf"{TOTAL}|sum|(grand )?mean").fullmatch
+_is_summary = re.compile(rf"({TOTAL}|sum|(grand )?mean)( ?\(.*\))?").fullmatch
 # These are categories too, so the numbers must bear them out.
 _may_be_summary = re.compile(r"average|avg\.?|all|overall").fullmatch
 _is_statistic = re.compile(
     r"median|mode|m(in|ax)(imum)?|range|count|n|var(iance)?|s\.?[de]\.?m?\.?|cv|iqr|q[13]|\d\d%"
     r"|(st|std|standard)\.? ?(dev|deviation|err|error)?\.?[ps]?"
 ).fullmatch
+Statistics = tuple[Callable[[np.ndarray], Any], ...]
+CENTRAL: Statistics = np.mean, np.sum
+SPREADS: Statistics = np.min, np.max, np.median, lambda a: a.std(ddof=1)
 
 
-def find_summary(table: pa.Table, before: list[pa.Table]) -> tuple[int, str, bool] | None:
-    """The row where a summary begins, its label, and whether all under it is summary or footnote.
+class Summary(NamedTuple):
+    """The row where it begins. Unless it is ``last``, some numbers under it could be data. Unless
+    it is ``real``, it only has the label of one."""
 
-    ``table`` is the last rows of a file, and ``before`` any of the others that are at hand.
-    """
+    at: int
+    label: str
+    last: bool = True
+    real: bool = True
+
+
+def find_summary(table: pa.Table, before: list[pa.Table], unseen: int) -> Summary | None:
+    """``table`` ends a file. The rows above it are those ``before``, and ``unseen`` more."""
     texts = [j for j, kind in enumerate(table.schema.types) if kind == pa.string()]
     tail = (column[-FOOT_LINES:].to_pylist() for column in table.columns if texts)
-    rows = [["" if c is None else str(c) for c in row] for row in zip(*tail, strict=True)]
-    found, at_foot = None, True
-    for at, row in zip(range(len(table) - 1, -1, -1), rows[::-1], strict=False):
+    cells = [["" if c is None else str(c) for c in row] for row in zip(*tail, strict=True)]
+    rows = dict(enumerate(cells, len(table) - len(cells)))
+
+    def states(statistics: Statistics, at: int) -> bool:
+        return _states(statistics, rows[at], [*before, table[:at]])
+
+    found, alike, last, leading = None, None, True, list[Summary]()
+    for at, row in reversed(rows.items()):
         word, label = _label(table, row, texts)
-        sure, possible = _is_summary(word) and at_foot, _is_summary(word) or _may_be_summary(word)
-        if sure or (possible and _adds_up([*before, table[:at]], row)):
-            found = at, label, at_foot
-        elif found and _is_statistic(word) and word != "max":
-            # A count may stand above the mean, but Max alone is more likely a name.
-            found = at, label, at_foot
-        elif not _is_statistic(word) and any(map(is_number, row)):
+        named, possible = bool(_is_summary(word)), bool(_may_be_summary(word)) and last
+        if (named and last) or ((named or possible) and states(CENTRAL, at)):
+            found, leading = Summary(at, label, last), []
+        elif _is_statistic(word) or (found and possible):
+            leading.insert(0, Summary(at, label, last))
+        elif any(map(is_number, row)):
             if found:
                 break
-            at_foot = False
-    return found
+            alike, last = Summary(at, label, real=False) if possible else alike, False
+    # N or Min may stand above a mean, but SE there could be Sweden.
+    usual = *CENTRAL, *SPREADS, lambda values: unseen + len(values)
+    return next((s for s in leading if found and states(usual, s.at)), found or alike)
 
 
 def _label(table: pa.Table, row: Row, texts: list[int]) -> tuple[str, str]:
@@ -53,18 +71,17 @@ def _label(table: pa.Table, row: Row, texts: list[int]) -> tuple[str, str]:
     return "", ""
 
 
-def _adds_up(above: list[pa.Table], row: Row) -> bool:
-    """Whether most of the row's numbers are the means or sums of those above, as rounded."""
-    agree = []
-    for j, cell in enumerate(map(str.strip, row)):
-        if not is_number(cell):
-            continue
+def _states(statistics: Statistics, row: Row, above: list[pa.Table]) -> bool:
+    """Whether most of the row's numbers are one of the statistics of those above, as rounded."""
+    numbered, agree = [j for j, cell in enumerate(row) if is_number(cell.strip())], []
+    # The first column may number the rows.
+    for j in [j for j in numbered if j] or numbered:
         chunks = [chunk.cast(pa.string()) for table in above for chunk in table[j].chunks]
-        notation, cells = Notation(), pa.concat_arrays([*chunks, pa.array([cell])])
-        values = notation.parse(cells).values
+        notation, cell = Notation(), row[j].strip()
+        values = notation.parse(pa.concat_arrays([*chunks, pa.array([cell])])).values
         stated, values = values[-1], values[:-1][np.isfinite(values[:-1])]
         if len(values) > 1:
             digits = len(cell.partition(notation.decimal or ".")[2])
             slack = 0.5 * 10.0**-digits + 0.02 * values.std()
-            agree.append(min(abs(stated - values.mean()), abs(stated - values.sum())) <= slack)
-    return 2 * sum(agree) > len(agree)
+            agree.append([abs(stated - statistic(values)) <= slack for statistic in statistics])
+    return bool(agree) and np.mean(agree, 0).max() > 0.5

@@ -19,7 +19,7 @@ from gmm_jax.engine.monitor import Task
 from gmm_jax.engine.progress import Progress
 from gmm_jax.engine.runtime import cores, pick, spread
 from gmm_jax.engine.schedule import Precision, Schedule, Work
-from gmm_jax.engine.tasks import SHORT_MEMORY, Budget, build_tasks, fewest_rows
+from gmm_jax.engine.tasks import SHORT_MEMORY, Budget, build_tasks, fewest_rows, lightest_row
 from gmm_jax.fitting import options
 from gmm_jax.fitting.endings import ENDINGS, in_stable_order
 from gmm_jax.fitting.groups.starts import KINDS, Starter
@@ -110,7 +110,8 @@ class GroupBatch:
         begins, sizes, totals = rows.begins[owners], rows.sizes[owners], rows.totals[owners]
         unit = np.minimum(totals / sizes, 1)
         model = Model(points, family, options.guard(scaling, np.ones(self.k), unit), totals)
-        rules = self.budget.rules(scaling.floor, fewest_rows(family, self.shape.dims), unit)
+        lightest = lightest_row(rows.least_weights[owners], unit)
+        rules = self.budget.rules(scaling.floor, fewest_rows(family, self.shape.dims), lightest)
         model, rules = jax.tree.map(
             lambda a: a if np.ndim(a) else np.full(len(owners), a),
             (model, replace(rules, rival=self._to_beat[owners])),

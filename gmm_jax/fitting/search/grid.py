@@ -19,14 +19,12 @@ from gmm_jax.fitting.endings import to_fit
 from gmm_jax.fitting.problem import Problem
 from gmm_jax.fitting.result import Fit
 from gmm_jax.fitting.search.moves import Moves
+from gmm_jax.fitting.search.openings import BOLD, QUICK, fresh_starts
 from gmm_jax.fitting.search.rounds import (
-    BOLD,
-    QUICK,
     TELLING_GAIN,
     Search,
     against,
     explore,
-    fresh_starts,
     run_searches,
     trial_of,
 )
