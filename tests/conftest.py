@@ -28,3 +28,8 @@ def on_the_cpu():
     """For a test of what only the CPU does."""
     with jax.default_device("cpu"):
         yield
+
+
+def pytest_collection_modifyitems(items):
+    """`optimised` drops every compiled program, so its tests go after those that share them."""
+    items.sort(key=lambda item: "optimised" in item.fixturenames)
