@@ -206,6 +206,15 @@ def test_a_profile_counts_starts_within_a_ratio_and_weighs_studies_equally(study
     assert profile.to_dict("list") == {"a": [0.25, 0.25, 0.75], "b": [0.75, 1, 1]}
 
 
+def test_counts_are_held_out_like_repeated_rows():
+    rng = np.random.default_rng(0)
+    y = np.round(np.r_[rng.normal(0, 1.5, 6000), rng.normal(7, 1.5, 4000)])
+    values, counts = np.unique(y, return_counts=True)
+    study = gj.compare(values, 2, weights=counts, solvers="em", seeds=2)
+    assert study.settings["split"]["held_out"] == pytest.approx(2500, abs=150)
+    assert study.summary["held_out"][0] == pytest.approx(study.runs["objective"].max(), abs=0.05)
+
+
 def test_held_out_fits_do_not_begin_from_starts_that_saw_the_held_out_rows(study):
     options = QUICK | {"max_passes": 0, "held_out": 0.25}
     given = gj.compare(X, **options | {"init": [study.best.params] * 8})

@@ -106,7 +106,8 @@ def test_derivatives_in_parameters_and_data_match_plain_autodiff(layout, order):
     np.testing.assert_allclose(ours, plain, atol=1e-9)
 
 
-def test_gradient_through_an_em_step_matches_a_finite_difference():
+@pytest.mark.parametrize("family", [None, "VVE"])
+def test_gradient_through_an_em_step_matches_a_finite_difference(family):
     params, x = case(dims=2)
     with jax.enable_x64():
 
@@ -114,7 +115,7 @@ def test_gradient_through_an_em_step_matches_a_finite_difference():
         @jax.value_and_grad
         def after(shift):
             stats = gj.e_step(dataclasses.replace(params, means=params.means + shift), x)
-            new = gj.m_step(stats)
+            new = gj.m_step(stats, family)
             return gj.lower_bound(new, stats) + gj.sample(new, jax.random.key(0), 1)[0].sum()
 
         slope = (after(1e-6)[0] - after(-1e-6)[0]) / 2e-6

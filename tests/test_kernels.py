@@ -68,7 +68,7 @@ def test_spheres_take_the_textbook_step_from_their_traces(k, dims, rows):
     assert_textbook_step(gj.fit(x, k, init=start, weights=weights, **options), start, x, weights)
 
 
-def test_a_solver_that_leaves_the_spheres_is_still_scored_exactly():
+def test_a_solver_that_leaves_the_spheres_is_put_back():
     class Stretching:
         def init(self, model, params):
             return None
@@ -80,7 +80,7 @@ def test_a_solver_that_leaves_the_spheres_is_still_scored_exactly():
     x = np.random.default_rng(0).normal(size=(3000, 14)) * np.linspace(0.8, 1.2, 14)
     options = {"family": "spherical", "init": "kmeans++", "max_passes": 3, "tol": 0}
     fit = gj.fit(x, 2, solver=Stretching(), **options)
-    assert np.ptp(fit.params.scales[0]) > 0.1
+    assert np.ptp(fit.params.scales, axis=1).max() < 1e-12
     assert fit.log_likelihood == pytest.approx(logsumexp(scores(fit.params, x), 0).sum(), rel=1e-11)
 
 

@@ -118,3 +118,17 @@ def test_with_too_few_components_the_right_clusters_share_one(seed):
 
     best = max(height(o) for o in product(range(3), repeat=5) if len(set(o)) == 3)
     assert (best - gj.fit(x, 3).log_likelihood) / len(x) < 0.005
+
+
+def test_components_that_are_no_clusters_are_named():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(600, 2))
+    assert "heavy tails" in gj.fit(x * np.repeat([[1], [4]], 300, 0), 2).notes[-1]
+    assert "only 5 rows" in gj.fit(x + 12 * (np.arange(600) < 5)[:, None], 2).notes[-1]
+
+
+def test_a_choice_of_k_says_when_the_next_collapsed():
+    rng, labels = np.random.default_rng(0), np.arange(600) % 3
+    x = np.c_[6 * labels + rng.normal(size=600), (4 * labels + 0.25 * rng.normal(size=600)).round()]
+    (note,) = gj.select(x, range(1, 4), families="full").best.notes
+    assert "was ruled out" in note and 'column "x2"' in note

@@ -117,6 +117,12 @@ def test_a_solver_that_cannot_work_is_refused_by_name(solver, options, cause):
         run(solver, **options)
 
 
+def test_an_optimiser_may_take_only_some_extra_arguments():
+    sam = optax.contrib.sam(optax.sgd(0.3), optax.sgd(0.01))
+    fit = gj.fit(FAITHFUL, 2, solver=sam, init="kmeans++")
+    assert fit.log_likelihood == pytest.approx(-1130.264, abs=1e-2)
+
+
 def test_an_optimiser_may_keep_a_random_key():
     fit = gj.fit(FAITHFUL, 2, solver=optax.noisy_sgd(0.3, eta=1e-8, key=0), init="kmeans++")
     assert fit.log_likelihood == pytest.approx(-1130.264, abs=0.01)

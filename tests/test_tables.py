@@ -473,6 +473,14 @@ def test_a_name_that_begins_like_a_comment_can_be_asked_for(write):
     assert_array_equal(read_table(path, columns="# of eruptions").values, X[:, :1])
 
 
+def test_numbered_categories_are_left_out_of_a_parquet_file_as_of_a_frame(tmp_path):
+    frame = FRAME.assign(site=pd.Categorical([1, 104] * 136))
+    frame.to_parquet(path := tmp_path / "t.parquet")
+    assert read_table(path).notes == read_table(frame).notes == ('Left out "site": categories.',)
+    assert read_table(path, columns="site").values[:2, 0].tolist() == [1, 104]
+    assert read_table(path, keep="site").extras["site"][:2].tolist() == [1, 104]
+
+
 def test_partition_keys_keep_their_leading_zeros(tmp_path):
     frame = FRAME.assign(code=["007", "7"] * 136, year=2020)
     frame.to_parquet(tmp_path / "parts", partition_cols=["code", "year"])

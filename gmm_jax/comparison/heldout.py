@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from jaxtyping import Int
 
 from gmm_jax.comparison.arena import Arena
 from gmm_jax.core import density
@@ -15,8 +16,17 @@ from gmm_jax.fitting.problem import Problem
 from gmm_jax.fitting.scoring import score
 from gmm_jax.solvers import EM
 
+Counts = Int[np.ndarray, " rows"]
 RUNS = 8
 COLUMNS = ["solver", "seed", "status", "trained", "held_out"]
+
+
+def _held_out(copies: Counts, share: float, rng: np.random.Generator) -> Counts:
+    """How many of each row's copies. Holding out whole bins would leave holes in a histogram."""
+    if copies.max() > 1:
+        return rng.binomial(copies, share)
+    order = rng.permutation(np.flatnonzero(copies))
+    return np.bincount(order[: round(share * len(order))], minlength=len(copies))
 
 
 class Split:
@@ -27,15 +37,19 @@ class Split:
         size, length = sample_size(data, problem.k), len(data.values)
         index, weights = sampling.chosen_rows(data, size)
         x = blocks.take(data.values, index)
-        used = np.flatnonzero((weights > 0) & ~np.isnan(x).all(1))
-        order = np.random.default_rng([arena.seed, 0, 1]).permutation(used)
-        test, train = map(np.sort, np.split(order, [round(share * len(order))]))
+        weights = weights * ~np.isnan(x).all(1)
+        counts = data.weights is not None and data.unit is None and weights.max() > 1
+        copies = np.ceil(weights).clip(0, 2**53).astype(int) if counts else 1 * (weights > 0)
+        out = _held_out(copies, share, np.random.default_rng([arena.seed, 0, 1]))
+        test, train = np.flatnonzero(out), np.flatnonzero(copies - out)
         if not len(test) or not len(train):
-            raise ValueError(f"{len(used)} rows are too few to split")
-        self.rows = {"trained": len(train), "held_out": len(test)}
-        self.table, self.weights = replace(data.table, values=x[test], extras={}), weights[test]
+            raise ValueError(f"{copies.sum()} rows are too few to split")
+        self.rows = {"trained": sum((copies - out).tolist()), "held_out": sum(out.tolist())}
+        self.table = replace(data.table, values=x[test], extras={})
+        self.weights = weights[test] * out[test] / copies[test]
 
-        plain = data.weights is None and (weights == 1).all()
+        plain = data.weights is None and (weights[train] == 1).all()
+        weights = weights * (copies - out) / np.maximum(copies, 1)
         labels = None if data.labels is None else data.labels[index[train]]
         table = replace(data.table, values=x)
         part = checks.part_of(table, train, None if plain else weights[train], labels)

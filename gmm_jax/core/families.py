@@ -74,10 +74,10 @@ def _common_axes(family: "Family", counts: Counts, scatter: Factors, previous: P
         # Pairing i with (turn − i) mod D gives disjoint planes, and all planes in D turns.
         partner, along = (turn - index) % dims, turned[index, index]
         contrast = precision[partner] - precision
-        angle = jnp.arctan2(
-            (2 * contrast * turned[index, partner]).sum(1),
-            (contrast * (along - along[partner])).sum(1) + jnp.finfo(along.dtype).tiny,
-        )
+        across = (2 * contrast * turned[index, partner]).sum(1)
+        within = (contrast * (along - along[partner])).sum(1)
+        # At the origin, any angle will do and its derivative would be NaN.
+        angle = jnp.arctan2(across, jnp.where((across == 0) & (within == 0), 1, within))
         angle = jnp.where(index < partner, angle, -angle[partner]) * (index != partner) / 2
         return jnp.stack([jnp.cos(angle), jnp.sin(angle)])[..., None]
 

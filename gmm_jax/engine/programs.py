@@ -15,6 +15,7 @@ from jaxtyping import Array, Float
 
 from gmm_jax.core.estep import Plan, Rows, Stats, sweep
 from gmm_jax.core.kernels import Gaussians
+from gmm_jax.core.model import Model
 from gmm_jax.core.mstep import project
 from gmm_jax.core.params import Params
 from gmm_jax.core.pytree import choose
@@ -22,6 +23,7 @@ from gmm_jax.data.sources import Block
 from gmm_jax.engine.compiling import program
 from gmm_jax.engine.monitor import Accuracy, Run, Status, Task, advance
 from gmm_jax.engine.runtime import pick
+from gmm_jax.solvers import is_built_in
 from gmm_jax.solvers.guard import Guarded
 
 # The families without a closed form iterate.
@@ -57,6 +59,12 @@ def _sums(plan: Plan, mesh: Mesh | None, g: Gaussians, rows: Rows) -> Any:
     )(g, rows)
 
 
+def _propose(model: Model, solver: Any, state: Any, stats: Stats) -> tuple[Any, Params]:
+    """A user's solver must not win by leaving the family, or by moving what is fixed."""
+    state, point = solver.step(model, state, stats)
+    return state, point if is_built_in(solver) else model.restore(point)
+
+
 def _minibatch_step(plan: Plan, task: Task, run: Run, rows: Rows) -> tuple[Any, Params, Any]:
     """About half a pass of minibatches, drawn with replacement."""
     model, solver = task.model, task.solver
@@ -71,14 +79,14 @@ def _minibatch_step(plan: Plan, task: Task, run: Run, rows: Rows) -> tuple[Any, 
         x, weights, labels = jax.tree.map(lambda a: a[at], (rows.x, rows.weights, rows.labels))
         batch = replace(rows, x=x, weights=weights, labels=labels, start=0, stop=size)
         sums = sweep(model.gaussians(point), batch, plan)
-        return solver.step(model, state, Stats(point, *(a * length / size for a in sums)))
+        return _propose(model, solver, state, Stats(point, *(a * length / size for a in sums)))
 
     state, point = lax.fori_loop(0, batches, step, (run.state, run.point))
     return state, point, (batches * size / length).astype(run.passes.dtype)
 
 
 def _step(task: Task, run: Run, stats: Stats) -> tuple[Any, Params, Any]:
-    state, point = task.solver.step(task.model, run.state, stats)
+    state, point = _propose(task.model, task.solver, run.state, stats)
     return state, point, task.solver.cost(state) if task.model.evaluate is not None else 1
 
 

@@ -214,7 +214,9 @@ class GaussianMixture(DensityMixin, BaseEstimator):
             message += f" Raise max_iter, or tol: it is {self.tol:g}, and scikit-learn's is 1e-3."
             warnings.warn(message, ConvergenceWarning, stacklevel=3)
         elif result.status in ("degenerate", "non_finite"):
-            message = f"The fit is {result.status}. {' '.join(result.notes)}"
+            # The cause is the last note.
+            message = f"The fit is {result.status}. {' '.join(result.notes[::-1])}"
+            message += " Setting reg_covar keeps components from collapsing." * result.collapsed
             warnings.warn(message, ConvergenceWarning, stacklevel=3)
         return self
 

@@ -1,17 +1,21 @@
-"""Notes on columns that can mislead a fit which is otherwise sound."""
+"""Notes on columns and components that can mislead in a fit which is otherwise sound."""
 
 import numpy as np
 from jaxtyping import Float
 
+from gmm_jax.core.params import Params
 from gmm_jax.data.output import plural
 from gmm_jax.data.sampling import Sample
 from gmm_jax.data.scaling import Scaling
 from gmm_jax.data.tables import Table
+from gmm_jax.fitting.whitening import widths_apart
 
 FEW_VALUES = 6
 # In standard deviations.
 FAR = 10
 MOST_NOTES = 5
+# Beyond it, a mixture is a density, and nobody reads its components as clusters.
+MOST_CLUSTERS = 16
 
 
 def only_values(count: int, whole: bool) -> str:
@@ -46,3 +50,22 @@ def far_value_notes(table: Table, sample: Sample, scaling: Scaling) -> list[str]
                 "are mistakes or stand for missing cells, empty them."
             )
     return notes[:MOST_NOTES]
+
+
+def component_notes(params: Params, rows: float, needed: int) -> list[str]:
+    """For components that are no clusters. Each ``needed`` so many rows to be estimated at all."""
+    if not 1 < len(counts := params.weights * rows) <= MOST_CLUSTERS:
+        return []
+    if counts.min() < 2 * needed + 1:
+        return [
+            f"Component {counts.argmin()} has only {plural(counts.min(), 'row')}, which it may fit "
+            "by chance. Look for outliers, or use fewer components, a simpler family or a prior."
+        ]
+    sizes = np.broadcast_to(np.log(params.widths).mean(1), counts.shape)
+    if (wider := sizes - sizes[:, None] > np.log(1.5)).any():
+        for core, halo in np.argwhere(wider & (widths_apart(params, params.means) < 1))[:1]:
+            return [
+                f"Component {halo} surrounds component {core}, so they describe heavy tails and "
+                "not two clusters. For clusters, try more components or the tied family."
+            ]
+    return []

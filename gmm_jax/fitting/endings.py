@@ -12,7 +12,7 @@ from gmm_jax.data.output import plural
 from gmm_jax.engine.driver import Outcome
 from gmm_jax.engine.runtime import pick
 from gmm_jax.engine.tasks import fewest_rows
-from gmm_jax.fitting.cautions import only_values
+from gmm_jax.fitting.cautions import component_notes, only_values
 from gmm_jax.fitting.problem import Problem
 from gmm_jax.fitting.result import Fit, Trace
 from gmm_jax.fitting.scoring import column_precisions, score
@@ -61,6 +61,9 @@ def to_fit(problem: Problem, outcome: Outcome, run: int, solver: str, ordered: b
     if not problem.bounded and (spike := problem.ground.spike):
         notes.append(spike.note(data.table))
     notes += [cause] * bool(cause)
+    if status == "converged" and not problem.bounded and data.labels is None:
+        needed = fewest_rows(problem.family, problem.dims)
+        notes += component_notes(params, max(data.total, data.rows), needed)
     if status in ENDINGS:
         notes.append(ENDINGS[status])
     if problem.variational and (idle := int((params.weights * data.total < 1).sum())):
@@ -107,14 +110,15 @@ def explain_collapse(problem: Problem, params: Params) -> str:
         )
     rows = params.weights * max(data.total, data.rows)
     needed = fewest_rows(problem.family, problem.dims)
-    thinness = (column_precisions(params) * scaling.floor).max(0)
+    # A component with too few rows is thin in any column, and so points to none.
+    thinness = (column_precisions(params) * scaling.floor * (rows >= needed + 1)[:, None]).max(0)
     column = kept[thinness.argmax()]
     if (spike := ground.spike) and spike.column == column and thinness.max() > 0.5:
         name = data.table.listed(column)
         return f"A component collapsed on to one value of column {name}. A prior prevents that."
     cells = ground.sample.x[:, column]
     distinct = len(np.unique(cells[~np.isnan(cells)]))
-    if rows.min() >= needed + 1 and thinness.max() > 0.5 and distinct <= max(20, len(cells) // 10):
+    if thinness.max() > 0.5 and distinct <= max(20, len(cells) // 10):
         name = data.table.listed(column)
         return (
             f"{head} on to a value of column {name}, which has "

@@ -65,6 +65,8 @@ def find_spike(sample: Sample) -> Spike | None:
         )
         top = weights.argmax()
         high = weights[top] > max(SHARE * running[-1], HEIGHT * weights[[top - 1, top + 1]].max())
+        # Several tall values are clusters on a coarse scale.
+        high &= weights[top] > 2 * np.partition(weights, -2)[-2]
         if high and len(values) > FEW_VALUES and copies[top] > 2 * HEIGHT:
             spikes.append(Spike(int(j), values[top - 1], sample))
     return max(spikes, key=lambda spike: spike.share, default=None)

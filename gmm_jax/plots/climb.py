@@ -43,6 +43,8 @@ def objective(ax: Axes, study: Study, against: str = "passes", gap: bool = False
     if entries and gap:
         style.logarithmic(ax, "y")
         entries["margin"] = ax.axhline(margin, color=style.GREY, linewidth=0.8)
+    else:
+        style.span_at_least(ax, margin)
     style.legend(ax, entries, above=gap, loc="lower right")
     return style.dress(ax, against, "gap to the best, a row" if gap else "objective a row")
 
@@ -75,6 +77,7 @@ def bound(ax: Axes, run: Fit | Study | Trace, steps: int | None = None) -> Axes:
     }
     ax.plot(*path, color=style.GREY, linewidth=0.8, zorder=1)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    style.span_at_least(ax, 1e-4)
     style.legend(ax, entries, loc="lower right")
     return style.dress(ax, "EM step", "objective a row")
 
@@ -114,6 +117,7 @@ def em_step(ax: Axes, model: Fit | Params, x: Any, steps: int = 1, weights: Any 
         ax.plot([i + 1, i + 1], [bounds[35], heights[near[35]]], color=style.GREY, linewidth=0.8)
         (entries["E step: it touches"],) = ax.plot(i, bounds[10], "o", color=style.INK)
         (entries["M step: its top"],) = ax.plot(i + 1, bounds[35], "^", color=style.RED)
+    style.span_at_least(ax, 0.01)
     ax.set_xticks(range(steps + 1), [f"$\\theta_{{{i}}}$" for i in range(steps + 1)])
     style.legend(ax, entries, loc="lower right")
     return style.dress(ax, "parameters, along EM's path", "log-likelihood")

@@ -60,6 +60,13 @@ def logarithmic(ax: Axes, which: str, base: int = 10) -> None:
     axis.set_minor_formatter(NullFormatter())
 
 
+def span_at_least(ax: Axes, height: float) -> None:
+    """So that rounding is not drawn as a difference."""
+    low, high = ax.get_ylim()
+    if (short := height - (high - low)) > 0:
+        ax.set_ylim(low - short / 2, high + short / 2)
+
+
 def legend(ax: Axes, entries: dict[str, Any], above: bool = False, **options: Any) -> None:
     if above:
         options |= {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0}

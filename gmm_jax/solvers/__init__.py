@@ -64,6 +64,10 @@ def resolve(solver: Any) -> Solver:
     raise ValueError(f"{solver!r} is not a solver: it needs init and step, or init and update")
 
 
+def is_built_in(solver: Any) -> bool:
+    return type(solver) in map(type, _BUILT_IN)
+
+
 def name_of(solver: Any) -> str:
     """What reports call a solver, given in any form that `resolve` takes."""
     if isinstance(solver, str):

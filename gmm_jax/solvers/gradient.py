@@ -1,5 +1,6 @@
 """Any optax optimiser, on the same objective as EM."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -59,9 +60,12 @@ class Optax:
         vector, inner = state
         transform = self._transform()
         inner = jax.tree.map(_as_typed, inner, jax.eval_shape(transform.init, vector))
-        change, inner = transform.update(
-            slope, inner, vector, value=loss, grad=slope, value_fn=loss_at
-        )
+        extras = {"value": loss, "grad": slope, "value_fn": loss_at}
+        # Some optimisers, such as `sam`, take extra arguments but not just any.
+        taken = inspect.signature(transform.update).parameters
+        if not any(one.kind is one.VAR_KEYWORD for one in taken.values()):
+            extras = {name: extra for name, extra in extras.items() if name in taken}
+        change, inner = transform.update(slope, inner, vector, **extras)
         return vector + change, jax.tree.map(_as_plain, inner)
 
     def init(self, model: Model, params: Params) -> State:

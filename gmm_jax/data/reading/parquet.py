@@ -40,6 +40,7 @@ def read_parquet(path: Path) -> Iterator[tuple[pa.Table, list[str]]]:
             for part in file.iter_batches(tables.BATCH_CELLS // max(1, len(file.schema)) + 1):
                 table = pa.Table.from_batches([part], schema)
                 table = table.cast(common) if types else table
+                table = _with_categories(table, schema)
                 for name in sorted(keys.keys() - set(table.column_names)):
                     key = pa.repeat(keys[name], len(table)).dictionary_encode()
                     table = table.append_column(name, key)
@@ -66,6 +67,16 @@ def _shared_types(schemas: list[pa.Schema]) -> dict[str, pa.DataType]:
     if all(schema.equals(schemas[0]) for schema in schemas):
         return {}
     return {f.name: f.type for f in pa.unify_schemas(schemas, promote_options="permissive")}
+
+
+def _with_categories(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    """Arrow restores only categories of text. pandas has noted the others."""
+    noted = (schema.pandas_metadata or {}).get("columns", [])
+    names = {column["field_name"] for column in noted if column["pandas_type"] == "categorical"}
+    for i, field in enumerate(table.schema):
+        if field.name in names and not pa.types.is_dictionary(field.type):
+            table = table.set_column(i, field.name, table[i].dictionary_encode())
+    return table
 
 
 def _stored_range(schema: pa.Schema, rows: int) -> Any:

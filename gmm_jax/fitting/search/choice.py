@@ -90,6 +90,9 @@ def best_of(fits: Sequence[Fit], scores: Sequence[float], criterion: str) -> Fit
     note += f", from K = {min(ks)} to {max(ks)}."
     if best.k == max(ks) > min(ks):
         note += " That is the largest tried, so a larger K may be better."
+    larger = [fit for fit in fits if fit.family == best.family and fit.k > best.k]
+    if best.sound and larger and larger[0].status == "degenerate":
+        note += f" K = {larger[0].k} was ruled out, and may be the better. {larger[0].notes[-1]}"
     if any(fit.status == "interrupted" for fit in fits):
         best, note = replace(best, status="interrupted"), f"{note} Not every model was finished."
     return replace(best, notes=(*best.notes, note))
