@@ -103,8 +103,8 @@ def fit_groups(
     try:
         with shown, precision():
             batch.fit(np.flatnonzero((rows >= needed) & (stack.sizes <= MOST_ROWS)))
-            for i in list(fits) if stack.gaps else ():
-                fits[i] = with_unseen_noted(fits[i], stack.alone(i))
+            if stack.gaps:
+                _note_unseen(fits, stack)
             for i in sorted(set(range(len(names))) - fits.keys() - failed.keys()):
                 shown.update(len(fits), len(names), 0)
                 try:
@@ -131,6 +131,14 @@ def fit_groups(
         {names[i]: failed[i] for i in sorted(failed)},
         (*data.notes, *notes),
     )
+
+
+def _note_unseen(fits: dict[int, Fit], stack: Stack) -> None:
+    """Only in groups where a column's gaps could cover most of a component."""
+    emptiest = stack.totals - stack.observed.min(1)
+    for i, one in list(fits.items()):
+        if one.params.weights.min() * stack.totals[i] < 2 * emptiest[i]:
+            fits[i] = with_unseen_noted(one, stack.alone(i))
 
 
 def _read(

@@ -138,18 +138,19 @@ class Moves:
     def hopeless(self) -> bool:
         """Whether every component is plainly needed, and none looks like two."""
         unpromising = self.removals.loss.min() > 4 * self.splits.gain.max()
-        return bool(self._all_needed and unpromising and not self._twofold().any())
+        return bool(self._all_needed and unpromising and not self.too_few)
 
     @property
     def too_few(self) -> bool:
         """Whether every component is plainly needed, and yet one is plainly two."""
-        return bool(self._all_needed and self._twofold(CLEAR_GAIN).any())
+        return bool(self._all_needed and self.twofold(CLEAR_GAIN).any())
 
     @property
     def _all_needed(self) -> np.bool_:
         return (self.removals.loss > CLEAR_LOSS * self.params.weights).all()
 
-    def _twofold(self, gain: float = CHANCE_GAIN / 2) -> Bool[np.ndarray, " components"]:
+    def twofold(self, gain: float = CHANCE_GAIN / 2) -> Bool[np.ndarray, " components"]:
+        """Which components would gain so much from a split, for each of their own rows."""
         return self.splits.gain.max(1) > gain * self.params.weights
 
     def grow(self) -> Params:
@@ -224,7 +225,7 @@ class Moves:
     def _together(self, cheap: np.ndarray) -> list[Move]:
         """Where several splits stand out, several are probably needed: make them at once."""
         _, ways, rich = self._best_splits
-        clear = rich[self._twofold()[rich]][: len(rich) // 4]
+        clear = rich[self.twofold()[rich]][: len(rich) // 4]
         spare: list[int] = []
         for c in cheap if len(clear) > 1 else ():
             if c not in clear and self.removals.partners[c] not in spare:

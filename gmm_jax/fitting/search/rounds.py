@@ -124,7 +124,7 @@ def explore(problem: Problem, seed: int, best: Outcome | None = None) -> Search:
     def is_settled(best: Outcome, moves: Moves) -> bool:
         stuck = best.status[0] == "converged" and (unanimous or effort.thrifty) and moves.hopeless
         # Data that is not Gaussian has many optima, so there a lone start proves nothing.
-        if stuck and (unanimous or moves.misfit < MISFIT):
+        if stuck and (unanimous or (moves.misfit < MISFIT and not moves.twofold().any())):
             return True
         # A component that only fits noise gets one round to find a small cluster.
         early = effort.thrifty and tried <= effort.moves
