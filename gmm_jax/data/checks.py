@@ -77,12 +77,10 @@ def load(
     data = counted(check(replace(table, notes=table.notes + notes), weights, labels))
     if abs(data.total - data.rows) < 0.5:
         return data
-    rows = plural(data.total, "row")
-    note = (
-        f"The weights were read as counts, of {rows}. If they are shares, divide them by their sum."
-    )
+    reading, other = f"counts, of {plural(data.total, 'row')}", "shares, divide them by their sum"
     if data.unit is not None:
-        note = f"The weights were read as shares, worth {rows}. If they are counts, round them."
+        reading, other = f"shares, worth {plural(data.total, 'row')}", "counts, round them"
+    note = f"The weights were read as {reading}. If they are {other}."
     return replace(data, notes=(*data.notes, note))
 
 
@@ -91,7 +89,9 @@ def counted(data: Dataset) -> Dataset:
     scaled to add up to Kish's effective number of rows, (Σw)² ÷ Σw²."""
     if data.weights is None or (data.weights == data.weights.round()).all():
         return data
-    unit = float(data.weights**2 @ data.used / data.total)
+    # Only weighted rows with no cells make it worth scanning the table again.
+    used = data.weights if np.isclose(data.weights.sum(), data.total) else data.weights * data.used
+    unit = float(used @ used / data.total)
     weights, total, observed = data.weights / unit, data.total / unit, data.observed / unit
     return replace(data, weights=weights, total=total, observed=observed, unit=unit)
 
@@ -133,7 +133,8 @@ def checked_weights(weights: ArrayLike) -> np.ndarray:
     if not 1 / WEIGHT_RANGE <= weights.max() <= WEIGHT_RANGE:
         raise ValueError(f"the largest weight is {weights.max():.3g}. Divide all of them by it.")
     # Counts that were worked out from shares or densities are whole only to rounding.
-    return whole if np.allclose(weights, whole := weights.round(), 1e-9, 0) else weights
+    whole = weights.round()
+    return whole if np.allclose(weights, whole, rtol=1e-9, atol=0) else weights
 
 
 def _labels(labels: np.ndarray) -> tuple[np.ndarray, tuple[str, ...]]:

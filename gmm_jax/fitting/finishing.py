@@ -131,9 +131,10 @@ class _Sequel:
         other = self.settle(self.carry_on(unspent, start))
         if other.interrupted:
             return run.cut_short()
-        higher = other.objective[0] > run.objective[0] + REAL_GAIN
+        if not other.objective[0] > run.objective[0] + REAL_GAIN:
+            return run
         old, new = (spike.height_elsewhere(pick(r.params, 0), ground.scaling) for r in (run, other))
-        return other if higher and (other.sound[0] or new > old) else run
+        return other if other.sound[0] or new > old else run
 
     def settle(self, run: Outcome) -> Outcome:
         """The last passes, in the widest precision."""

@@ -18,7 +18,7 @@ from gmm_jax.data.reading.looks import is_number, is_remark
 SEPARATORS = (",", "\t", ";", "|", " ")  # In order of preference, where they fit equally well.
 USUAL_MISSING = sorted({case(word) for word in MISSING for case in (str, str.upper, str.title)})
 BYTES_A_THREAD = 2**18
-_is_decimal = re.compile(r"-?\d+(,\d+)?\s*").fullmatch
+_is_decimal = re.compile(r"-?\d+(,\d+)?").fullmatch
 
 
 def find_separator(lines: list[str]) -> str:
@@ -55,7 +55,7 @@ def could_be_one_column(lines: list[str]) -> bool:
     """As a spreadsheet saves one column of decimal commas. Two numbers seldom look like 4,05."""
     top, body = "".join(lines[:1]), lines[1:]
     one_heading = _is_decimal(top) or (", " in top and '"' not in top)
-    return bool(one_heading and all(map(_is_decimal, body)) and re.search(r",0\d", "".join(body)))
+    return bool(one_heading and all(map(_is_decimal, body)) and re.search(r",0\d", " ".join(body)))
 
 
 def reader(lines: Iterable[str], separator: str, **options: Any) -> Any:

@@ -73,9 +73,10 @@ class Sheet:
         with opener(self.path, "rt", encoding="utf-8-sig") as file:
             lines = list(islice(file, HEAD_LINES))
             stated = re.fullmatch(r'"?sep=(.)"?\s*', lines[0]) if lines else None
-            if not stated and could_be_one_column(lines):
+            filled = [line.strip() for line in lines if line.strip()]
+            if not stated and could_be_one_column(filled):
                 raise ValueError(
-                    f"{self.label}: a line such as {quoted(lines[-1].strip())} could be one number "
+                    f"{self.label}: a line such as {quoted(filled[-1])} could be one number "
                     "with a decimal comma, or two. Add a first line: sep=; for one, sep=, for two."
                 )
             self.separator = stated[1] if stated else find_separator(lines)
