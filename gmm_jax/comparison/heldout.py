@@ -38,7 +38,7 @@ class Split:
         index, weights = sampling.chosen_rows(data, size)
         x = blocks.take(data.values, index)
         weights = weights * ~np.isnan(x).all(1)
-        counts = data.weights is not None and data.unit is None and weights.max() > 1
+        counts = data.weights is not None and not data.shares and weights.max() > 1
         copies = np.ceil(weights).clip(0, 2**53).astype(int) if counts else 1 * (weights > 0)
         out = _held_out(copies, share, np.random.default_rng([arena.seed, 0, 1]))
         test, train = np.flatnonzero(out), np.flatnonzero(copies - out)

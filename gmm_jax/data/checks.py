@@ -21,7 +21,7 @@ WEIGHT_RANGE = 1e25
 class Dataset:
     """A checked table. ``rows`` counts those with a cell and a weight, and ``total`` weighs them.
 
-    A weight of 1 is one row's worth of evidence. Weights that were given as shares and not as
+    A weight of 1 is one row's worth of evidence. Weights that were given as ``shares`` and not as
     counts have been divided by ``unit`` to make it so.
     ``observed`` and ``absent`` are each column's weight of filled cells and count of empty ones.
     """
@@ -34,11 +34,17 @@ class Dataset:
     observed: Float[np.ndarray, " dims"]
     absent: Int[np.ndarray, " dims"]
     notes: tuple[str, ...]
-    unit: float | None = None
+    shares: bool = False
+    unit: float = 1.0
 
     @property
     def values(self) -> np.ndarray:
         return self.table.values
+
+    @property
+    def count(self) -> float:
+        """How many rows there are, with repeats. Unequal shares are worth fewer: see ``total``."""
+        return max(self.total, self.rows)
 
     @property
     def used(self) -> Bool[np.ndarray, " rows"]:
@@ -78,7 +84,7 @@ def load(
     if abs(data.total - data.rows) < 0.5:
         return data
     reading, other = f"counts, of {plural(data.total, 'row')}", "shares, divide them by their sum"
-    if data.unit is not None:
+    if data.shares:
         reading, other = f"shares, worth {plural(data.total, 'row')}", "counts, round them"
     note = f"The weights were read as {reading}. If they are {other}."
     return replace(data, notes=(*data.notes, note))
@@ -93,7 +99,7 @@ def counted(data: Dataset) -> Dataset:
     used = data.weights if np.isclose(data.weights.sum(), data.total) else data.weights * data.used
     unit = float(used @ used / data.total)
     weights, total, observed = data.weights / unit, data.total / unit, data.observed / unit
-    return replace(data, weights=weights, total=total, observed=observed, unit=unit)
+    return replace(data, weights=weights, total=total, observed=observed, shares=True, unit=unit)
 
 
 def refuse_reordered(name: str, values: Any, x: Any) -> None:

@@ -45,7 +45,7 @@ class Stack:
         sizes = np.bincount(codes, minlength=count)
         totals = sizes.astype(float) if weights is None else np.bincount(codes, weights, count)
         units = np.ones(count)
-        if weights is not None and data.unit is not None:
+        if weights is not None and data.shares:
             np.divide(np.bincount(codes, weights**2, count), totals, units, where=sizes > 0)
             weights, totals, units = weights / units[codes], totals / units, units * data.unit
         table = replace(data.table, values=np.ascontiguousarray(values), notes=(), extras={})

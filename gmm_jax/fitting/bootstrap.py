@@ -143,7 +143,7 @@ def _check_same_model(fit: Fit, problem: Problem, again: Outcome) -> None:
         raise KeyboardInterrupt
     data = problem.ground.data
     rows, gain = data.total, abs(again.objective[0] - again.trace[0, 0, 1])
-    alike = fit.rows == data.rows and np.isclose(fit.weight, data.total * (data.unit or 1))
+    alike = fit.rows == data.rows and np.isclose(fit.weight, data.total * data.unit)
     if not (alike and fit.parameters == problem.parameters and gain < SAME_OPTIMUM / rows + 1e-5):
         raise ValueError(
             "the fit is not the optimum of this data and model. Let it converge, and pass the "

@@ -62,10 +62,11 @@ def component_notes(params: Params, rows: float, needed: int) -> list[str]:
             "by chance. Look for outliers, or use fewer components, a simpler family or a prior."
         ]
     sizes = np.broadcast_to(np.log(params.widths).mean(1), counts.shape)
-    if (wider := sizes - sizes[:, None] > np.log(1.5)).any():
-        for core, halo in np.argwhere(wider & (widths_apart(params, params.means) < 1))[:1]:
-            return [
-                f"Component {halo} surrounds component {core}, so they describe heavy tails and "
-                "not two clusters. For clusters, try more components or the tied family."
-            ]
-    return []
+    wider = sizes - sizes[:, None] > np.log(1.5)
+    if not (wider.any() and (around := wider & (widths_apart(params, params.means) < 1)).any()):
+        return []
+    core, halo = np.argwhere(around)[0]
+    return [
+        f"Component {halo} surrounds component {core}, so they describe heavy tails and not two "
+        "clusters. For clusters, try more components or the tied family."
+    ]

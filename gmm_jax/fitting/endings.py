@@ -36,7 +36,7 @@ def in_data_units(problem: Problem, outcome: Outcome) -> Outcome:
     return outcome._replace(
         params=scaling.restore(outcome.params),
         objective=outcome.objective + per_row,
-        log_likelihood=(outcome.log_likelihood + offset) * (problem.ground.data.unit or 1),
+        log_likelihood=(outcome.log_likelihood + offset) * problem.ground.data.unit,
         trace=outcome.trace + np.array([0, per_row, per_row]),
     )
 
@@ -53,8 +53,11 @@ def to_fit(problem: Problem, outcome: Outcome, run: int, solver: str, ordered: b
     if data.labels is not None or problem.variational:
         # These score rows in their own way, so the run's total is not the plain likelihood.
         scores = score(density.log_density, params, data.table)
-        weights = np.ones(len(scores)) if data.weights is None else data.weights
-        total = scores[weights > 0] @ weights[weights > 0] * (data.unit or 1)
+        total = (
+            scores.sum()
+            if data.weights is None
+            else scores[data.weights > 0] @ data.weights[data.weights > 0] * data.unit
+        )
     notes = [*data.notes, *(flat.notes if flat else ())]
     cause = explain_collapse(problem, pick(outcome.params, run)) if one.collapsed else ""
     notes += [] if "--drop" in cause else problem.ground.notes
@@ -63,7 +66,7 @@ def to_fit(problem: Problem, outcome: Outcome, run: int, solver: str, ordered: b
     notes += [cause] * bool(cause)
     if status == "converged" and not problem.bounded and data.labels is None:
         needed = fewest_rows(problem.family, problem.dims)
-        notes += component_notes(params, max(data.total, data.rows), needed)
+        notes += component_notes(params, data.count, needed)
     if status in ENDINGS:
         notes.append(ENDINGS[status])
     if problem.variational and (idle := int((params.weights * data.total < 1).sum())):
@@ -80,7 +83,7 @@ def to_fit(problem: Problem, outcome: Outcome, run: int, solver: str, ordered: b
         columns=data.table.columns,
         named=data.table.named,
         rows=data.rows,
-        weight=float(data.total * (data.unit or 1)),
+        weight=float(data.total * data.unit),
         effective_rows=float(data.total),
         notes=tuple(notes),
         collapsed=bool(one.collapsed),
@@ -108,7 +111,7 @@ def explain_collapse(problem: Problem, params: Params) -> str:
             f"{head}, as column {name} follows from earlier columns, gaps apart. "
             f"Leave it out with --drop {name} (drop=)."
         )
-    rows = params.weights * max(data.total, data.rows)
+    rows = params.weights * data.count
     needed = fewest_rows(problem.family, problem.dims)
     # A component with too few rows is thin in any column, and so points to none.
     thinness = (column_precisions(params) * scaling.floor * (rows >= needed + 1)[:, None]).max(0)

@@ -19,9 +19,8 @@ Pairs = Bool[np.ndarray, "components dims dims"]
 
 def never_seen(fit: Fit, data: Dataset) -> Pairs:
     """Whether a component has rows, but not one with both of two columns filled."""
-    count, dims = max(data.total, data.rows), len(fit.columns)
-    rows = fit.params.weights * count
-    most_empty = np.sort(1 - data.observed / data.total)[-2:].sum() * count
+    rows, dims = fit.params.weights * data.count, len(fit.columns)
+    most_empty = np.sort(1 - data.observed / data.total)[-2:].sum() * data.count
     if not (doubtful := (rows >= 2) & (rows - 1 < most_empty)).any():
         return np.broadcast_to(False, (fit.k, dims, dims))
     sample = sampling.draw(data, sample_size(data, fit.k))

@@ -37,10 +37,11 @@ def read_parquet(path: Path) -> Iterator[tuple[pa.Table, list[str]]]:
             schema = file.schema_arrow
             common = pa.schema([f.with_type(types.get(f.name, f.type)) for f in schema])
             index = [name for name in index_columns(schema) if isinstance(name, str)]
+            categories = _categories(schema)
             for part in file.iter_batches(tables.BATCH_CELLS // max(1, len(file.schema)) + 1):
                 table = pa.Table.from_batches([part], schema)
                 table = table.cast(common) if types else table
-                table = _with_categories(table, schema)
+                table = _with_categories(table, categories)
                 for name in sorted(keys.keys() - set(table.column_names)):
                     key = pa.repeat(keys[name], len(table)).dictionary_encode()
                     table = table.append_column(name, key)
@@ -69,10 +70,13 @@ def _shared_types(schemas: list[pa.Schema]) -> dict[str, pa.DataType]:
     return {f.name: f.type for f in pa.unify_schemas(schemas, promote_options="permissive")}
 
 
-def _with_categories(table: pa.Table, schema: pa.Schema) -> pa.Table:
+def _categories(schema: pa.Schema) -> set[str]:
     """Arrow restores only categories of text. pandas has noted the others."""
     noted = (schema.pandas_metadata or {}).get("columns", [])
-    names = {column["field_name"] for column in noted if column["pandas_type"] == "categorical"}
+    return {column["field_name"] for column in noted if column["pandas_type"] == "categorical"}
+
+
+def _with_categories(table: pa.Table, names: set[str]) -> pa.Table:
     for i, field in enumerate(table.schema):
         if field.name in names and not pa.types.is_dictionary(field.type):
             table = table.set_column(i, field.name, table[i].dictionary_encode())
