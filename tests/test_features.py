@@ -221,3 +221,15 @@ def test_the_default_prior_copes_with_collinear_columns_and_few_rows():
     assert summed.status == "converged"
     assert_same_mixture(gj.marginal(summed.params, [0, 1]), plain.params, 1e-4)
     assert gj.fit(IRIS[::40], 1, prior=gj.Prior()).status == "converged"
+
+
+def test_spelling_out_the_priors_mean_changes_nothing_beside_a_constant_column():
+    x = np.c_[FAITHFUL, np.ones(272)]
+    default, spelled = (gj.fit(x, 2, prior=gj.Prior(mean=m)) for m in (None, x.mean(0)))
+    assert spelled.bic == pytest.approx(default.bic, abs=1e-4)
+
+
+def test_components_that_a_prior_leaves_on_single_values_are_named():
+    x = np.c_[FAITHFUL[:, 0] > 3, FAITHFUL[:, 1]]
+    fit = gj.fit(x, 2, prior=gj.Prior())
+    assert '2 components are narrower than the step that column "x1"' in fit.notes[-1]

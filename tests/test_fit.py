@@ -256,15 +256,27 @@ def test_float32_passes_lose_nothing_to_a_large_mean(stored):
         assert log_density(fit.params, x.astype(float)).sum() == pytest.approx(best, abs=2e-3)
 
 
-def test_a_value_that_stretches_a_component_is_named():
+@pytest.mark.parametrize("value", [-9999, 160])
+def test_a_value_that_stretches_a_component_is_named(value):
     x = FAITHFUL.copy()
-    x[7, 1] = -9999
-    assert any(
-        '"x2" has a few values far from the rest, such as -9999' in n for n in gj.fit(x, 2).notes
-    )
+    x[7, 1] = value
+    note = f'"x2" has a few values far from the rest, such as {value}'
+    assert any(note in n for n in gj.fit(x, 2).notes)
 
 
-def test_a_total_that_gaps_keep_in_the_model_is_named():
+@pytest.mark.parametrize("gaps", [[(0, 2)], [(0, 0), (0, 2)], [(0, 0), (1, 1), (2, 2)]])
+def test_a_total_is_set_aside_in_spite_of_gaps(gaps):
     x = np.c_[FAITHFUL, FAITHFUL.sum(1)]
-    x[0, 0] = np.nan
-    assert 'Leave it out with --drop "x3"' in gj.fit(x, 1).notes[-1]
+    x[tuple(np.transpose(gaps))] = np.nan
+    fit, without = gj.fit(x, 2), gj.fit(x[:, :2], 2)
+    assert fit.status == "converged" and '"x3" follows from earlier columns' in fit.notes[1]
+    np.testing.assert_allclose(
+        fit.params.means, without.params.means @ [[1, 0, 1], [0, 1, 1]], 1e-5
+    )
+    assert fit.log_likelihood == pytest.approx(log_density(fit.params, x).sum(), abs=0.01)
+
+
+def test_a_total_that_fails_where_another_column_has_a_gap_is_kept():
+    x = np.c_[FAITHFUL, FAITHFUL.sum(1), np.random.default_rng(0).normal(size=272)]
+    x[:30, 2:] += np.c_[np.random.default_rng(1).normal(size=30), np.full(30, np.nan)]
+    assert gj.fit(x, 1).parameters == 4 + 10

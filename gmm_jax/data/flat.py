@@ -10,15 +10,24 @@ from jaxtyping import Float, Int
 from gmm_jax.core.params import Params
 from gmm_jax.data import blocks, cluster
 from gmm_jax.data.checks import Dataset
-from gmm_jax.data.survey import Survey
+from gmm_jax.data.sampling import Sample
+from gmm_jax.data.survey import Survey, survey
 
 CONSTANT_WIDTH = 1e-3
+# Complete rows beyond the number of columns, so that rounded values lie on no plane by chance.
+SPARE_ROWS = 20
+# A smaller slope, in standard deviations, is rounding.
+NO_SLOPE = 1e-6
 
 
 @dataclass(frozen=True, eq=False)
 class Flat:
     """Each of ``columns`` is a fixed linear function of the earlier columns that are ``kept``:
-    mean + slopes (kept − their mean). It is restored with independent noise of ``widths``."""
+    mean + slopes (kept − their mean). It is restored with independent noise of ``widths``.
+
+    ``log_likelihood`` is that of the noise. Unless it is ``whole``, it lacks some cells: those in
+    rows with a gap among the columns that they follow from.
+    """
 
     kept: Int[np.ndarray, " kept"]
     columns: Int[np.ndarray, " flat"]
@@ -26,6 +35,7 @@ class Flat:
     slopes: Float[np.ndarray, "flat kept"]
     widths: Float[np.ndarray, " flat"]
     log_likelihood: float
+    whole: bool
     notes: tuple[str, ...]
 
     def restore(self, params: Params) -> Params:
@@ -46,7 +56,7 @@ class Flat:
         return replace(params, means=means, scales=scales)
 
 
-def find_flat(data: Dataset, seen: Survey, collinear: bool) -> Flat | None:
+def find_flat(data: Dataset, sample: Sample, seen: Survey, collinear: bool) -> Flat | None:
     """Constant columns, and with ``collinear`` those that earlier ones determine.
 
     The sample proposes them, and every row must then agree.
@@ -57,26 +67,29 @@ def find_flat(data: Dataset, seen: Survey, collinear: bool) -> Flat | None:
     rounding[level] = 2 * np.finfo(data.values.dtype).eps * np.abs(seen.mean[level])
     dims = len(constant)
     slopes, allowed, flat = np.zeros((dims, dims * collinear)), rounding.copy(), constant.copy()
-    eligible = np.flatnonzero(~constant & (data.absent == 0))
-    if collinear and len(seen.z) > len(eligible) + 1:
-        for j, basis, fitted, miss in _nearly_determined(seen, eligible, flat):
-            slope = fitted * seen.std[j] / seen.std[basis]
+    mean = seen.mean.copy()
+    full, eligible = _without_gaps(data, sample, seen, ~constant) if collinear else (seen, [])
+    if 0 < len(eligible) < len(full.z) - 1:
+        for j, basis, fitted, miss in _nearly_determined(full, eligible, flat):
+            slope = fitted * full.std[j] / full.std[basis]
             allowed[j] += np.abs(slope) @ rounding[basis] + 1e-6 * seen.spread[j]
-            flat[j] = miss * seen.std[j] <= allowed[j]
-            slopes[j, basis] = slope
+            if miss * full.std[j] <= allowed[j]:
+                flat[j] = True
+                slopes[j, basis] = slope * ((abs(fitted) > NO_SLOPE) | (data.absent[basis] == 0))
+                mean[j] = full.mean[j] + slopes[j] @ (mean - full.mean)
     if not flat.any():
         return None
 
     columns = np.flatnonzero(flat)
-    squares, worst = _misfit(data, seen.mean, columns, slopes[columns])
+    observed, squares, worst = _misfit(data, mean, columns, slopes[columns])
     holds = worst <= 8 * allowed[columns]
-    columns, squares = columns[holds], squares[holds]
+    columns, observed, squares = columns[holds], observed[holds], squares[holds]
     kept = np.setdiff1d(np.arange(dims), columns)
     if not len(kept):
         raise ValueError("all rows are equal: a mixture needs two or more distinct rows")
     if not len(columns):
         return None
-    observed, fixed = data.observed[columns], constant[columns]
+    fixed, whole = constant[columns], np.allclose(observed, data.observed[columns], 1e-12, 0)
     widths = np.where(fixed, CONSTANT_WIDTH, 1e-5 * seen.std[columns])
     widths = np.maximum(widths, np.sqrt(squares / observed))
     fit = -(observed * np.log(2 * np.pi * widths**2) + squares / widths**2).sum() / 2
@@ -87,7 +100,21 @@ def find_flat(data: Dataset, seen: Survey, collinear: bool) -> Flat | None:
         for j in which
     )
     slopes = slopes[np.ix_(columns, kept)] if collinear else np.zeros((len(columns), len(kept)))
-    return Flat(kept, columns, seen.mean, slopes, widths, float(fit), notes)
+    return Flat(kept, columns, mean, slopes, widths, float(fit), whole, notes)
+
+
+def _without_gaps(
+    data: Dataset, sample: Sample, seen: Survey, varied: np.ndarray
+) -> tuple[Survey, Any]:
+    """Rows, and columns that they all fill: the complete rows if they are enough, or else the
+    complete columns."""
+    if data.absent[varied].any():
+        rows = ~np.isnan(sample.x[:, varied]).any(1)
+        if rows.sum() >= varied.sum() + SPARE_ROWS:
+            full = survey(sample.x[rows], sample.weights[rows])
+            if (np.isfinite(full.grain) & full.in_range)[varied].all():
+                return full, np.flatnonzero(varied)
+    return seen, np.flatnonzero(varied & (data.absent == 0))
 
 
 def _nearly_determined(
@@ -108,14 +135,19 @@ def _nearly_determined(
 
 def _misfit(
     data: Dataset, mean: np.ndarray, columns: np.ndarray, slopes: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Over all rows, each column's weighted sum of squared residuals, and its largest."""
-    squares, worst = np.zeros((2, len(columns)))
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Over all rows that give a column a residual: their weight, the weighted sum of squared
+    residuals, and the largest."""
+    observed, squares, worst = np.zeros((3, len(columns)))
+    needed = (slopes != 0) & (data.absent[: slopes.shape[1]] > 0)
     for span, block in blocks.walk(data.values, cluster.own_rows(len(data.values))):
         weights = np.ones(len(block)) if data.weights is None else data.weights[span]
         miss = block[:, columns] - mean[columns]
         if slopes.any():
             miss -= np.nan_to_num(block - mean) @ slopes.T
+        if needed.any():
+            miss[np.isnan(block) @ needed.T] = np.nan
+        observed += weights @ ~np.isnan(miss)
         miss = np.abs(np.nan_to_num(miss)) * (weights > 0)[:, None]
         squares, worst = squares + weights @ miss**2, np.maximum(worst, miss.max(0))
-    return cluster.total(squares), cluster.gather(worst).max(0)
+    return cluster.total(observed), cluster.total(squares), cluster.gather(worst).max(0)

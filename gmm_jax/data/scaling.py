@@ -99,7 +99,7 @@ def choose(data: Dataset, sample: Sample, family: Family, flatten: bool) -> Scal
             "the range of float64. Rescale it, or look for a mistyped value."
         )
     correlated = family.layout != "diagonal"
-    flat = find_flat(data, seen, correlated) if flatten else None
+    flat = find_flat(data, sample, seen, correlated) if flatten else None
     if flat is not None:
         seen = survey(sample.x[:, flat.kept], sample.weights)
     if data.values.dtype == np.float32:

@@ -11,8 +11,8 @@ from gmm_jax.data.tables import Table
 from gmm_jax.fitting.whitening import widths_apart
 
 FEW_VALUES = 6
-# In standard deviations.
-FAR = 10
+# In standard deviations. A column with no value so far out is not searched for a gap.
+FAR = 4.5
 MOST_NOTES = 5
 # Beyond it, a mixture is a density, and nobody reads its components as clusters.
 MOST_CLUSTERS = 16
@@ -36,20 +36,32 @@ def coarse_notes(table: Table, x: Float[np.ndarray, "rows dims"], whole: bool) -
 
 
 def far_value_notes(table: Table, sample: Sample, scaling: Scaling) -> list[str]:
-    """For each column whose variance comes nearly all from a few far values."""
     squares, weights, notes = scaling.z.T**2, sample.weights, []
-    sums, columns = squares @ weights, scaling.columns
-    far = FAR**2 * sums / weights.sum()
-    for j in np.flatnonzero(squares.max(1) > far):
-        cells = sample.x[:, columns[j]]
-        share = squares[j] * (squares[j] > far[j]) @ weights / sums[j]
-        if share > 0.9 and len(np.unique(cells)) > FEW_VALUES:
+    for j in scaling.columns[squares.max(1) > FAR**2 * (squares @ weights) / weights.sum()]:
+        filled = ~np.isnan(sample.x[:, j])
+        if (value := _far_value(sample.x[filled, j], weights[filled])) is not None:
             notes.append(
-                f"Column {table.listed(columns[j])} has a few values far from the rest, such as "
-                f"{cells[squares[j].argmax()]:.6g}, which take a component or stretch one. If they "
-                "are mistakes or stand for missing cells, empty them."
+                f"Column {table.listed(j)} has a few values far from the rest, such as "
+                f"{value:.6g}, which take a component or stretch one. If they are mistakes or "
+                "stand for missing cells, empty them."
             )
     return notes[:MOST_NOTES]
+
+
+def _far_value(
+    cells: Float[np.ndarray, " rows"], weights: Float[np.ndarray, " rows"]
+) -> float | None:
+    """The highest or lowest, if a few there lie farther from the rest than the rest is wide."""
+    values, places = np.unique(cells, return_inverse=True)
+    running = np.cumsum(np.bincount(places, weights))
+    few = max(running[-1] / 100, 3.5 * weights.min())
+    low, high = np.searchsorted(running, [few, running[-1] - few])
+    if high - low < FEW_VALUES:
+        return None
+    gaps = np.diff(values)
+    if (gaps[high:] > values[high:-1] - values[low]).any():
+        return values[-1]
+    return values[0] if (gaps[:low] > values[high] - values[1 : low + 1]).any() else None
 
 
 def component_notes(params: Params, rows: float, needed: int) -> list[str]:

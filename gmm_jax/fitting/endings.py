@@ -1,10 +1,10 @@
 """Turn a finished run into a `Fit`, and say plainly what went wrong if it is not sound."""
 
 from dataclasses import replace
-from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
 from gmm_jax.core import density
 from gmm_jax.core.params import Params
@@ -50,27 +50,15 @@ def to_fit(problem: Problem, outcome: Outcome, run: int, solver: str, ordered: b
     one = pick(one, 0)
     params = replace(one.params, family=problem.family_name)
     status, total = str(one.status), one.log_likelihood
-    if data.labels is not None or problem.variational:
+    if data.labels is not None or problem.variational or (flat and not flat.whole):
         # These score rows in their own way, so the run's total is not the plain likelihood.
-        scores = score(density.log_density, params, data.table)
+        scores = score(density.log_density, params, data.table, problem.slots)
         total = (
             scores.sum()
             if data.weights is None
             else scores[data.weights > 0] @ data.weights[data.weights > 0] * data.unit
         )
-    notes = [*data.notes, *(flat.notes if flat else ())]
-    cause = explain_collapse(problem, pick(outcome.params, run)) if one.collapsed else ""
-    notes += [] if "--drop" in cause else problem.ground.notes
-    if not problem.bounded and (spike := problem.ground.spike):
-        notes.append(spike.note(data.table))
-    notes += [cause] * bool(cause)
-    if status == "converged" and not problem.bounded and data.labels is None:
-        needed = fewest_rows(problem.family, problem.dims)
-        notes += component_notes(params, data.count, needed)
-    if status in ENDINGS:
-        notes.append(ENDINGS[status])
-    if problem.variational and (idle := int((params.weights * data.total < 1).sum())):
-        notes.append(f"Variational Bayes switched off {idle} of {problem.k} components.")
+    notes = _notes(problem, pick(outcome.params, run), params, status, bool(one.collapsed))
     passes = float(one.passes)
     return Fit(
         params=params,
@@ -91,30 +79,57 @@ def to_fit(problem: Problem, outcome: Outcome, run: int, solver: str, ordered: b
     )
 
 
-def _determined(x: np.ndarray) -> np.ndarray:
-    """Columns that earlier ones determine where all are present. Gaps keep them in the model."""
-    complete = x[~np.isnan(x).any(1)]
-    if not x.shape[1] + 1 < len(complete) < len(x):
-        return np.arange(0)
-    r: Any = np.linalg.qr(complete - complete.mean(0), mode="r")
-    return np.flatnonzero(np.abs(r.diagonal()) < 1e-6 * np.linalg.norm(r, axis=0))
+def _notes(
+    problem: Problem, raw: Params, params: Params, status: str, collapsed: bool
+) -> list[str]:
+    """``raw`` is ``params`` in standardised units, and in any order. A cause of failure is last."""
+    ground, data, flat = problem.ground, problem.ground.data, problem.ground.scaling.flat
+    notes = [*data.notes, *(flat.notes if flat else ())]
+    cause = _explain_collapse(problem, raw) if collapsed else ""
+    notes += [] if "--drop" in cause else ground.notes
+    if not problem.bounded and (spike := ground.spike):
+        notes.append(spike.note(data.table))
+    notes += [cause] * bool(cause)
+    if status == "converged" and not problem.bounded and data.labels is None:
+        notes += component_notes(params, data.count, fewest_rows(problem.family, problem.dims))
+    if problem.prior and status in ("converged", "budget"):
+        notes += _under_the_step(problem, raw)
+    if status in ENDINGS:
+        notes.append(ENDINGS[status])
+    if problem.prior and (idle := int((params.weights * data.total < 1).sum())):
+        cause = "Variational Bayes" if problem.variational else "The prior"
+        notes.append(f"{cause} switched off {idle} of {problem.k} components.")
+    return notes
 
 
-def explain_collapse(problem: Problem, params: Params) -> str:
+def _thinness(problem: Problem, params: Params) -> Float[np.ndarray, "components dims"]:
+    """Over 1 where a component is narrower than rounding allows. One with too few rows is thin in
+    any column, and so points to none."""
+    ground, needed = problem.ground, fewest_rows(problem.family, problem.dims)
+    enough = params.weights * ground.data.count >= needed + 1
+    return column_precisions(params) * ground.scaling.floor * enough[:, None]
+
+
+def _under_the_step(problem: Problem, params: Params) -> list[str]:
+    """A prior lets components settle on single values. One for a spike is as it should be."""
+    thin, ground = (_thinness(problem, params) > 1).sum(0), problem.ground
+    if thin.max() < 2:
+        return []
+    name = ground.data.table.listed(ground.scaling.columns[thin.argmax()])
+    return [
+        f"{thin.max()} components are narrower than the step that column {name} is rounded to, so "
+        "they may follow its single values and not clusters. Without a prior, they are ruled out."
+    ]
+
+
+def _explain_collapse(problem: Problem, params: Params) -> str:
     """The cause of a degenerate fit, and what to try. ``params`` are in standardised units."""
     ground, head = problem.ground, "No sound fit was found: a component collapsed"
     data, scaling = ground.data, ground.scaling
     kept = scaling.columns
-    if problem.family.layout != "diagonal" and (sums := _determined(ground.sample.x[:, kept])).size:
-        name = data.table.listed(kept[sums[0]])
-        return (
-            f"{head}, as column {name} follows from earlier columns, gaps apart. "
-            f"Leave it out with --drop {name} (drop=)."
-        )
     rows = params.weights * data.count
     needed = fewest_rows(problem.family, problem.dims)
-    # A component with too few rows is thin in any column, and so points to none.
-    thinness = (column_precisions(params) * scaling.floor * (rows >= needed + 1)[:, None]).max(0)
+    thinness = _thinness(problem, params).max(0)
     column = kept[thinness.argmax()]
     if (spike := ground.spike) and spike.column == column and thinness.max() > 0.5:
         name = data.table.listed(column)

@@ -73,8 +73,8 @@ class Problem:
             if needs_starts or prior
             else max(SURVEY_ROWS, 4 * k, 2 * data.values.shape[1]),
         )
-        # Columns can be set aside unless the user has said something about each.
-        stated = fixed, ridge, prior and prior.mean, prior and prior.covariance
+        # Columns can be set aside unless the user has said something of their spread.
+        stated = fixed, ridge, prior and prior.covariance
         plain = all(part is None for part in stated)
         distinct = len(sample.x)
         if distinct < k and not (sample.whole or needs_starts):
