@@ -120,3 +120,15 @@ def test_a_job_that_was_refused_leaves_the_folder_free(path, tmp_path):
     assert gj.fit(path, 3, **options).status == "converged"
     with pytest.raises(ValueError, match="path of a folder"):
         gj.fit(path, 3, checkpoint=True)
+
+
+def test_runs_that_were_out_of_passes_go_on_with_more(path, tmp_path, passes):
+    options = {"solver": "adam", "init": "random-rows", "tol": 0}
+    unbroken = gj.fit(path, 3, max_passes=50, **options)
+    gj.fit(path, 3, max_passes=20, checkpoint=tmp_path, **options)
+    passes.clear()
+    longer = gj.fit(path, 3, max_passes=50, checkpoint=tmp_path, **options)
+    assert passes[0] > 20
+    np.testing.assert_array_equal(longer.trace[:2], unbroken.trace[:2])
+    with pytest.raises(ValueError, match="max_passes of 50"):
+        gj.fit(path, 3, max_passes=20, checkpoint=tmp_path, **options)

@@ -6,6 +6,7 @@ import os
 import sys
 import time
 import zlib
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -17,7 +18,10 @@ import numpy as np
 from gmm_jax.data import blocks, cluster
 from gmm_jax.data.archive import read_archive, write_archive
 from gmm_jax.data.checks import Dataset
+from gmm_jax.engine.monitor import Run, Status, Task
+from gmm_jax.engine.tasks import Budget
 
+State = tuple[Any, ...]
 VERSION = 1
 SAVE_SECONDS = 2.0
 LIBRARIES = {"gmm_jax", "jax", "jaxlib", "numpy", "optax", *sys.stdlib_module_names}
@@ -76,57 +80,92 @@ def digest(tree: Any) -> str:
 class Checkpoint:
     """A folder that belongs to one job: its data and settings are checked before any use.
 
-    A job may drive several sets of runs. Each is a `Stage`, with a file of its own.
+    A job may drive several sets of runs. Each is a `Stage`, with a file of its own. Of the
+    ``settings``, only the passes of their `Budget` may change, and only upwards.
     """
 
-    def __init__(self, folder: str | os.PathLike[str], data: Dataset, settings: Any) -> None:
+    def __init__(self, folder: str | os.PathLike[str], data: Dataset, settings: tuple) -> None:
         if not isinstance(folder, str | os.PathLike):
             raise ValueError(f"checkpoint must be the path of a folder, not {folder!r}")
         self.folder, self._stages = Path(folder).expanduser(), 0
-        checksum = 0
-        for _, block in blocks.walk(data.values, cluster.own_rows(len(data.values))):
-            checksum = zlib.crc32(np.ascontiguousarray(block).data, checksum)
-        cells = cluster.gather(np.array([checksum, *data.values.shape]))
-        job = {"data": digest((cells, data.weights, data.labels)), "settings": digest(settings)}
-        manifest = self.folder / "job.gmm"
+        (budget,) = (one for one in settings if isinstance(one, Budget))
+        rows, most = _digest_of(data), int(budget.max_passes)
+
+        def job(passes: int) -> dict[str, str]:
+            then = budget if passes == most else replace(budget, max_passes=passes)
+            return {
+                "data": rows,
+                "settings": digest(tuple(then if s is budget else s for s in settings)),
+            }
+
+        manifest, found = self.folder / "job.gmm", job(most)
         # A job that was refused before its first run has no claim on the folder.
         if manifest.exists() and any(self.folder.glob("stage-*.gmm")):
             found = read_archive(manifest, "checkpoint", VERSION)[0]
-            for what in job:
-                if found.get(what) != job[what]:
-                    raise ValueError(
-                        f"the checkpoint in {self.folder} was made from other {what}. "
-                        "Give another folder, or delete that one to start afresh."
-                    )
-        elif cluster.is_leader():
-            write_archive(manifest, "checkpoint", VERSION, job, {})
+        if (before := int(found.get("max_passes", most))) > most:
+            raise _refusal(f"the checkpoint in {self.folder} was given max_passes of {before}")
+        for what, value in job(before).items():
+            if found.get(what) != value:
+                raise _refusal(f"the checkpoint in {self.folder} was made from other {what}")
+        self._extended = bool(found.get("extended")) or before < most
+        if cluster.is_leader():
+            meta = job(most) | {"max_passes": most, "extended": self._extended}
+            write_archive(manifest, "checkpoint", VERSION, meta, {})
 
-    def stage(self, tasks: Any) -> "Stage":
+    def stage(self, tasks: Task) -> "Stage":
         self._stages += 1
-        return Stage(self.folder / f"stage-{self._stages}.gmm", digest(jax.tree.leaves(tasks)))
+        return Stage(self.folder / f"stage-{self._stages}.gmm", tasks, self._extended)
+
+
+def _digest_of(data: Dataset) -> str:
+    checksum = 0
+    for _, block in blocks.walk(data.values, cluster.own_rows(len(data.values))):
+        checksum = zlib.crc32(np.ascontiguousarray(block).data, checksum)
+    cells = cluster.gather(np.array([checksum, *data.values.shape]))
+    return digest((cells, data.weights, data.labels))
+
+
+def _refusal(cause: str) -> ValueError:
+    return ValueError(f"{cause}. Give another folder, or delete that one to start afresh.")
 
 
 class Stage:
-    def __init__(self, path: Path, fingerprint: str) -> None:
-        self.path, self.fingerprint, self._saved = path, fingerprint, time.monotonic()
+    """In a job that was ``extended``, longer runs may have changed what a later stage is."""
 
-    def load(self, fresh: Any) -> Any:
-        """The saved state, or ``fresh`` if there is none yet."""
+    def __init__(self, path: Path, tasks: Task, extended: bool) -> None:
+        self.path, self._tasks, self._extended = path, tasks, extended
+        self._passes, self._saved = tasks.rules.max_passes, time.monotonic()
+        self._meta = {"tasks": self._fingerprint(self._passes), "max_passes": self._passes}
+
+    def _fingerprint(self, passes: np.ndarray) -> str:
+        rules = replace(self._tasks.rules, max_passes=passes)
+        return digest(jax.tree.leaves(replace(self._tasks, rules=rules)))
+
+    def load(self, fresh: State) -> State:
+        """The saved state, or ``fresh`` if there is none yet. Its runs come first."""
         if len(set(cluster.gather(np.array(self.path.exists())).ravel().tolist())) > 1:
             raise ValueError(f"every process must see the checkpoint folder {self.path.parent}")
         if not self.path.exists():
             return fresh
         meta, arrays = read_archive(self.path, "checkpoint", VERSION)
         structure: Any = jax.tree.structure(fresh)
-        if meta.get("tasks") != self.fingerprint or len(arrays) != structure.num_leaves:
-            raise ValueError(
-                f"{self.path} was made from other starts, settings or versions. "
-                "Give another folder, or delete that one to start afresh."
-            )
-        return structure.unflatten([np.array(arrays[str(i)]) for i in range(len(arrays))])
+        before = np.array(meta.get("max_passes", self._passes), self._passes.dtype)
+        same = (
+            meta.get("tasks") == self._fingerprint(before) and len(arrays) == structure.num_leaves
+        )
+        if not (same and (before <= self._passes).all()):
+            if self._extended:
+                return fresh
+            raise _refusal(f"{self.path} was made from other starts, settings or versions")
+        state = structure.unflatten([np.array(arrays[str(i)]) for i in range(len(arrays))])
+        runs: Run = state[0]
+        spent = (runs.passes >= before) & (runs.passes < self._passes)
+        spent &= ~np.isin(runs.status, (Status.running, Status.converged))
+        # A run that ends has chosen its next point already, but has not been charged for it.
+        return replace(runs, status=runs.status * ~spent, passes=runs.passes + spent), *state[1:]
 
-    def save(self, state: Any, final: bool) -> None:
+    def save(self, state: State, final: bool) -> None:
         if cluster.is_leader() and (final or time.monotonic() - self._saved > SAVE_SECONDS):
             arrays = {str(i): leaf for i, leaf in enumerate(jax.tree.leaves(state))}
-            write_archive(self.path, "checkpoint", VERSION, {"tasks": self.fingerprint}, arrays)
+            write_archive(self.path, "checkpoint", VERSION, self._meta, arrays)
             self._saved = time.monotonic()
