@@ -1,5 +1,6 @@
 import importlib
 import inspect
+import multiprocessing
 import pickle
 import sys
 
@@ -191,3 +192,34 @@ def test_a_weighted_batch_counts_as_its_repeated_rows(capsys):
     weighted.partial_fit(FAITHFUL, sample_weight=counts)
     repeated.partial_fit(FAITHFUL.repeat(counts, 0))
     np.testing.assert_allclose(weighted.covariances_, repeated.covariances_, rtol=1e-9)
+
+
+def test_partial_fit_recovers_from_one_wild_row():
+    rng, model = np.random.default_rng(0), GaussianMixture(2, random_state=0).fit(X)
+    model.partial_fit(np.r_[X[:99], [[1e4, 1e6]]])
+    for _ in range(400):
+        model.partial_fit(X[rng.integers(272, size=100)])
+    assert 272 * model.score(X) == pytest.approx(OPTIMUM, abs=1)
+
+
+def test_partial_fit_bounds_a_collapse_and_says_so():
+    x = np.c_[X[:, 1], X[:, 0] > 3]
+    model = GaussianMixture(2, random_state=0).partial_fit(x)
+    with pytest.warns(ConvergenceWarning, match="collapsed in column 1"):
+        for _ in range(600):
+            model.partial_fit(x)
+    assert model.covariances_[:, 1, 1].min() > 1e-15
+
+
+def test_a_warning_names_only_settings_that_the_estimator_has():
+    with pytest.warns(ConvergenceWarning, match='"x2", which has only 2 .* Leave it out, or'):
+        GaussianMixture(2, n_init=1, random_state=0).fit(np.c_[X[:, 1], X[:, 0] > 3])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_worker_is_refused_and_does_not_hang():
+    model = GaussianMixture(2, random_state=0).fit(X)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        answer = pool.apply_async(model.score, (X,))
+        with pytest.raises(RuntimeError, match="spawn"):
+            answer.get(60)

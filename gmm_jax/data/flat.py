@@ -68,7 +68,7 @@ def find_flat(data: Dataset, sample: Sample, seen: Survey, collinear: bool) -> F
     dims = len(constant)
     slopes, allowed, flat = np.zeros((dims, dims * collinear)), rounding.copy(), constant.copy()
     mean = seen.mean.copy()
-    full, eligible = _without_gaps(data, sample, seen, ~constant) if collinear else (seen, [])
+    full, eligible = _without_gaps(data, sample, seen, ~constant & collinear)
     if 0 < len(eligible) < len(full.z) - 1:
         for j, basis, fitted, miss in _nearly_determined(full, eligible, flat):
             slope = fitted * full.std[j] / full.std[basis]
@@ -105,7 +105,7 @@ def find_flat(data: Dataset, sample: Sample, seen: Survey, collinear: bool) -> F
 
 def _without_gaps(
     data: Dataset, sample: Sample, seen: Survey, varied: np.ndarray
-) -> tuple[Survey, Any]:
+) -> tuple[Survey, Int[np.ndarray, " columns"]]:
     """Rows, and columns that they all fill: the complete rows if they are enough, or else the
     complete columns."""
     if data.absent[varied].any():

@@ -58,9 +58,19 @@ def _own_settings() -> Iterator[None]:
         yield
 
 
+@functools.cache
+def _first_process() -> int:
+    return os.getpid()
+
+
 @contextmanager
 def precision() -> Iterator[None]:
     """The setting for host work: float64 in this thread and one BLAS thread, for the duration."""
+    if _first_process() != os.getpid():
+        raise RuntimeError(
+            "This process was forked after gmm-jax had run, and JAX would hang in it. Start "
+            'workers afresh, as with multiprocessing.get_context("spawn") or joblib.'
+        )
     if getattr(_thread, "inside", False):
         yield
         return

@@ -1,8 +1,10 @@
 """The estimator."""
 
 import numbers
+import re
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Self
 
@@ -24,6 +26,7 @@ from gmm_jax.data.tables import Table, read_table
 from gmm_jax.estimator import attributes
 from gmm_jax.estimator.starts import init_options
 from gmm_jax.fitting import online, options
+from gmm_jax.fitting.finishing import NO_ROWS
 from gmm_jax.fitting.fit import fit
 from gmm_jax.fitting.result import Fit
 from gmm_jax.fitting.scoring import draw, score
@@ -31,6 +34,11 @@ from gmm_jax.fitting.scoring import draw, score
 TOL, MAX_ITER = 1e-9, 2000
 # scikit-learn's tolerance is the gain of one EM step, and that of `fit` is the gain of a thousand.
 STEPS_IN_TOL = 1000
+PREVENTION = " Setting reg_covar keeps components from collapsing."
+# Advice in a fit's notes that names options which this class lacks.
+_OTHER_INTERFACES = re.compile(
+    r' with --drop ".*?" \(drop=\)| A prior prevents that\.|, unless it has a prior \(.*?\)'
+)
 
 
 class GaussianMixture(DensityMixin, BaseEstimator):
@@ -92,12 +100,8 @@ class GaussianMixture(DensityMixin, BaseEstimator):
             )
         x = self._rows(X)
         weights = _weights(sample_weight, len(x)) * ~np.isnan(x).all(1)
-        if weight := weights.sum():
-            seen, ridge = getattr(self, "n_samples_seen_", weight), self.reg_covar or 0
-            params, bound = online.update(self.params_, self._family, x, weights, seen, ridge)
-            self._store(params)
-            self.n_samples_seen_, self.n_iter_ = seen + weight, getattr(self, "n_iter_", 0) + 1
-            self.converged_, self.lower_bound_, self.lower_bounds_ = False, bound, [bound]
+        if weights.any():
+            self._step(x, weights)
         return self
 
     def predict(self, X: Any) -> Int[np.ndarray, " rows"]:
@@ -180,13 +184,14 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         seed = self._seed()
         start = {"init": self.params_} if warm else init_options(self, data, seed, ridge)
         # Whoever sets both a start and an end expects the iterations to be EM's.
-        counted = start and (self.tol, self.max_iter) != (TOL, MAX_ITER)
+        plain_em = start and (self.tol, self.max_iter) != (TOL, MAX_ITER)
+        most = min(self.max_iter, limits.LIMITS["passes"])
         result = fit(
-            data, self.n_components, family=self.covariance_type, solver="em" if counted else None,
-            seed=seed, max_passes=self.max_iter, tol=tol, ridge=ridge, prior=prior,
+            data, self.n_components, family=self.covariance_type, solver="em" if plain_em else None,
+            seed=seed, max_passes=most, tol=tol, ridge=ridge, prior=prior,
             progress=bool(self.verbose), **start,
         )  # fmt: skip
-        if counted and result.status == "budget" and result.passes:
+        if plain_em and result.status == "budget" and result.passes:
             # A loop of warm starts may never take three steps in one call.
             calm = abs(np.diff(result.trace.objective[-2:])) < self.tol
             result = replace(result, status="converged") if calm.any() else result
@@ -194,8 +199,28 @@ class GaussianMixture(DensityMixin, BaseEstimator):
             return replace(result, status="degenerate", notes=("Use fewer components.",))
         return result
 
+    def _step(self, x: Float[np.ndarray, "rows dims"], weights: Float[np.ndarray, " rows"]) -> None:
+        old, seen = self.params_, getattr(self, "n_samples_seen_", weights.sum())
+        if old.weights.min() * seen < NO_ROWS and np.count_nonzero(weights) > 10 * len(old.logits):
+            # A batch may be too plain to judge by, with an empty column for one.
+            with suppress(ValueError):
+                batch = check(Table(x, distinct([""] * x.shape[1])), weights)
+                old = online.revived(old, self.covariance_type, batch)
+        self._guard: Any = vars(self).get("_guard", online.guard_for(old))
+        ridge = self._guard if self.reg_covar is None else self.reg_covar
+        new, bound = online.update(old, self._family, x, weights, seen, ridge)
+        self._store(new)
+        self.n_samples_seen_, self.n_iter_ = seen + weights.sum(), getattr(self, "n_iter_", 0) + 1
+        self.converged_, self.lower_bound_, self.lower_bounds_ = False, bound, [bound]
+        if (fell := online.collapsed(new, self._guard) & ~online.collapsed(old, self._guard)).any():
+            message = (
+                f"A component has collapsed in column {fell.any(0).argmax()}, counting from 0."
+            )
+            warnings.warn(message + PREVENTION, ConvergenceWarning, stacklevel=3)
+
     def _keep(self, result: Fit) -> Self:
         self._store(result.params)
+        self._guard = online.guard_for(result.params)
         self.converged_, self.n_iter_ = result.status == "converged", int(result.passes)
         self.lower_bound_ = result.log_likelihood / result.weight
         self.lower_bounds_ = result.trace.objective[1:].tolist()
@@ -215,8 +240,8 @@ class GaussianMixture(DensityMixin, BaseEstimator):
             warnings.warn(message, ConvergenceWarning, stacklevel=3)
         elif result.status in ("degenerate", "non_finite"):
             # The cause is the last note.
-            message = f"The fit is {result.status}. {' '.join(result.notes[::-1])}"
-            message += " Setting reg_covar keeps components from collapsing." * result.collapsed
+            notes = _OTHER_INTERFACES.sub("", " ".join(result.notes[::-1]))
+            message = f"The fit is {result.status}. {notes}{PREVENTION * result.collapsed}"
             warnings.warn(message, ConvergenceWarning, stacklevel=3)
         return self
 

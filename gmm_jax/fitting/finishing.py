@@ -18,6 +18,8 @@ from gmm_jax.fitting.search.moves import Moves
 from gmm_jax.fitting.search.rounds import REAL_GAIN, explore, run_searches
 
 SEARCHES = 3
+# A component with less of a row is empty.
+NO_ROWS = 1e-3
 
 
 def search_and_finish(
@@ -161,7 +163,7 @@ def _idle_component(problem: Problem, params: Params) -> np.ndarray | None:
         or data.labels is not None
     ):
         return None
-    if params.weights.min() * data.total < 1e-3:
+    if params.weights.min() * data.total < NO_ROWS:
         return np.array([params.weights.argmin()])
     scales = np.broadcast_to(params.scales, (problem.k, *params.scales.shape[1:]))
     widths = np.broadcast_to(params.widths, params.means.shape)
