@@ -202,3 +202,22 @@ def test_a_row_with_no_cells_is_not_drawn(ax):
     model = gj.Params.from_moments([0.5, 0.5], 3 * np.eye(2, 3), np.ones(2))
     plots.assignments(ax, model, [[1, 0, 0], [np.nan, 2, 0], [np.nan] * 3])
     assert ax.collections[0].get_offsets().count() == 4
+
+
+def test_a_far_row_changes_neither_the_contours_nor_the_bins(ax):
+    far = np.r_[X, [[3, 9999]]]
+    lines = plots.contours(ax, MODEL, far).collections[-1]
+    for level, path in zip(lines.levels, lines.get_paths(), strict=True):
+        assert parts(path.vertices).sum(0) == pytest.approx(level, rel=0.02)
+    bars = plots.mixture(ax.figure.add_subplot(), MODEL, far, 1).patches
+    # Waiting times are whole minutes, so no edge may be.
+    edges = np.array([bar.get_x() for bar in bars])
+    assert (edges < 100).sum() > 15 and edges % 1 == pytest.approx(0.5)
+
+
+def test_a_sample_of_many_rows_keeps_their_outliers(ax):
+    x = np.tile(X, (200, 1))
+    x[[11, 5003]] = [8, 20], [0, 120]
+    points = plots.assignments(ax, MODEL, x).collections[0].get_offsets().tolist()
+    assert len(points) < len(x) / 2 and [8, 20] in points and [0, 120] in points
+    assert [(text.get_text(), *text.xy) for text in ax.texts] == [("0", 2, 55), ("1", 4, 80)]

@@ -43,8 +43,11 @@ def criteria(ax: Axes, selection: Selection, criterion: str | None = None) -> Ax
         (entries["degenerate: no candidate"],) = ax.plot([], [], "x", color=style.GREY)
     chosen = table[(table["family"] == best.family) & (table["k"] == best.k) & ~unsound]
     if len(chosen):
-        ring = ax.plot(chosen["k"], chosen[criterion], "o", ms=12, mfc="none", color=style.INK)
-        entries[f"chosen: {best.family}, K = {best.k}"] = ring[0]
+        ring = ax.plot(
+            chosen["k"], chosen[criterion], "o", ms=12, mfc="none", color=style.INK, clip_on=False
+        )
+        how = f" by {selection.criterion.upper()}" * (criterion != selection.criterion)
+        entries[f"chosen{how}: {best.family}, K = {best.k}"] = ring[0]
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     style.legend(ax, entries, loc="upper left", bbox_to_anchor=(1, 1))
     return style.dress(ax, "components", f"{criterion.upper()} (lower is better)")

@@ -42,6 +42,8 @@ def objective(ax: Axes, study: Study, against: str = "passes", gap: bool = False
         ax.margins(x=0)
     if entries and gap:
         style.logarithmic(ax, "y")
+        if ax.get_ylim()[0] < (floor := margin / 100):
+            entries[f"{floor:g} or less"] = ax.axhline(floor, color=style.GREY, lw=0.8, ls=":")
         entries["margin"] = ax.axhline(margin, color=style.GREY, linewidth=0.8)
     else:
         style.span_at_least(ax, margin)

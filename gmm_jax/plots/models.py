@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 from matplotlib import patheffects
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba_array
@@ -17,6 +18,9 @@ from gmm_jax.plots import style
 from gmm_jax.plots.view import View, params_of, view
 
 TWO_COLOURS = ["#d7301f", "#1f5fd7"]
+MASS_OUTSIDE = 0.01, 0.1, 0.35, 0.7
+MOST_NUMBERED = 30
+OUTLINE: Any = [patheffects.withStroke(linewidth=2, foreground="white")]
 
 
 def _colours(seen: View) -> list[str]:
@@ -82,12 +86,20 @@ def _shaded(ax: Axes, seen: View, shares: np.ndarray) -> Axes:
     shades = np.clip(shares @ to_rgba_array(_colours(seen)), 0, 1)
     if len(seen.labels) == 2:
         _scatter(ax, seen.points, shades)
+        _number(ax, seen)
         return _ellipses(ax, seen)
     _curves(ax, seen)
     top = ax.get_ylim()[1]
     ax.scatter(seen.points[:, 0], np.full(len(shades), -0.03 * top), 60, shades, marker="|")
     ax.set_ylim(-0.06 * top, top)
     return ax
+
+
+def _number(ax: Axes, seen: View) -> None:
+    """Each component's label, as `predict` gives it."""
+    for label, mean in enumerate(seen.means if len(seen.means) <= MOST_NUMBERED else ()):
+        look: dict[str, Any] = {"fontsize": "small", "color": style.INK, "path_effects": OUTLINE}
+        ax.annotate(str(label), mean, (4, 4), textcoords="offset points", **look)
 
 
 def contours(
@@ -99,16 +111,16 @@ def contours(
     if len(seen.labels) == 1:
         return _curves(ax, seen)
     _scatter(ax, seen.points, "#bbbbbb")
-    low, high = seen.span()
-    grid = np.meshgrid(*np.linspace(low, high, 240).T)
+    across, up = (seen.ticks(axis, 120) for axis in (0, 1))
+    grid = np.meshgrid(across, up)
     heights = seen.densities(np.stack(grid, -1)).sum(0)
-    ordered = np.sort(heights, axis=None)
-    mass = np.cumsum(ordered)
-    levels = ordered[np.searchsorted(mass, mass[-1] * np.array([0.01, 0.1, 0.35, 0.7]))]
+    order = np.argsort(heights, axis=None)
+    mass = np.cumsum((heights * np.outer(np.gradient(up), np.gradient(across))).ravel()[order])
+    levels = heights.ravel()[order[np.searchsorted(mass, mass[-1] * np.array(MASS_OUTSIDE))]]
     levels = np.unique([float(f"{level:.2g}") for level in levels])
     lines = ax.contour(*grid, heights, levels, colors=style.BLUE, linewidths=1.1)
     for text in ax.clabel(lines, fmt="%g", fontsize="x-small", colors=style.INK):
-        text.set_path_effects([patheffects.withStroke(linewidth=2, foreground="white")])
+        text.set_path_effects(OUTLINE)
     return style.dress(ax, *seen.labels, grid=None)  # type: ignore[misc]
 
 
@@ -137,15 +149,24 @@ def _ellipses(ax: Axes, seen: View) -> Axes:
     return style.dress(ax, *seen.labels, grid=None)  # type: ignore[misc]
 
 
+def _bins(values: Float[np.ndarray, " rows"]) -> Float[np.ndarray, " edges"]:
+    """As wide as suits the bulk, and in whole steps of any rounding, which would otherwise show
+    as a comb. A stretch with no values is one bin."""
+    low, middle, high = np.quantile(values, [0.01, 0.5, 0.99], method="nearest")
+    width = (high - low or np.ptp(values) or 1) / np.clip(1.6 * np.sqrt(len(values)), 10, 64)
+    distinct, counts = np.unique(values, return_counts=True)
+    if (usual := counts > 1 + counts.max() / 20).sum() > 1 and counts @ usual > 0.75 * len(values):
+        step = np.quantile(np.diff(distinct[usual]), 0.25, method="lower")
+        width, middle = step * max(round(width / step), 1), distinct[counts.argmax()] - step / 2
+    filled = np.floor((distinct - middle) / width)
+    return np.unique(middle + width * np.r_[filled, filled + 1])
+
+
 def _curves(ax: Axes, seen: View) -> Axes:
-    values = seen.points[np.isfinite(seen.points)]
+    values, grid = seen.points[np.isfinite(seen.points)], seen.ticks(0, 1000)
     if len(values):
-        bins = int(np.clip(2 * np.sqrt(len(values)), 10, 80))
-        ax.hist(values, bins, density=True, color=style.PALE, edgecolor="white", linewidth=0.4)
-    low, high = seen.span()
-    # A narrow component would fall between the points of an even grid.
-    near = seen.means + np.sqrt(seen.covariances[:, 0]) * np.linspace(-3, 3, 41)
-    grid = np.unique(np.r_[np.linspace(low, high, 400).ravel(), near.ravel()])
+        ax.hist(values, _bins(values).tolist(), density=True, color=style.PALE, ec="white", lw=0.4)
+        grid = np.union1d(grid, [values.min(), values.max()])
     parts = seen.densities(grid[:, None])
     entries = {"mixture": ax.plot(grid, parts.sum(0), color=style.INK, linewidth=1.8)[0]}
     for part, colour in zip(parts, _colours(seen), strict=True):

@@ -60,7 +60,7 @@ def _stacked(ax: Axes, names: list[str], parts: dict[str, tuple[Any, str]]) -> A
         ax.bar_label(bars, texts, label_type="center", color=ink, fontsize="small")
         left, entries[label] = left + counts, bars
     ax.set_xlim(0, total)
-    ax.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 4, 5, 10]))
+    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 4, 5, 10]))
     style.name_rows(ax, names)
     style.legend(ax, entries, above=True)
     return style.dress(ax, "starts", grid=None)

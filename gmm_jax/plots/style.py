@@ -69,12 +69,15 @@ def span_at_least(ax: Axes, height: float) -> None:
 
 def legend(ax: Axes, entries: dict[str, Any], above: bool = False, **options: Any) -> None:
     if above:
+        # Names of rows will take their room from the axes, once the figure is laid out.
+        names = max((len(text.get_text()) for text in ax.get_yticklabels()), default=0)
+        inches = ax.bbox.width / ax.figure.dpi - max(names - 8, 0) / 15
         options |= {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0}
-        options |= {"ncols": max(int(ax.bbox.width / ax.figure.dpi / 1.15), 1)}
+        options |= {"ncols": max(int(inches / 1.15), 1)}
         options |= {"columnspacing": 1, "handlelength": 1, "handletextpad": 0.4}
     if entries:
-        names = labels(entries, 32)
-        box = ax.legend(list(entries.values()), names, frameon=False, fontsize="small", **options)
+        shown = labels(entries, 32)
+        box = ax.legend(list(entries.values()), shown, frameon=False, fontsize="small", **options)
         for text in box.get_texts():
             text.set_parse_math(False)
 

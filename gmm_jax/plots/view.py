@@ -15,7 +15,7 @@ from gmm_jax.data.tables import Table, read_table
 from gmm_jax.fitting.result import Fit
 from gmm_jax.fitting.scoring import score
 
-MOST_POINTS = 20_000
+MOST_POINTS, OUTLIERS = 20_000, 50
 
 
 class View(NamedTuple):
@@ -45,13 +45,13 @@ class View(NamedTuple):
             [w * multivariate_normal.pdf((at - m) / s, cov=c) / s.prod() for w, m, s, c in parts]
         )
 
-    def span(self) -> Float[np.ndarray, "2 shown"]:
-        """From the least to the greatest of the points and the bulk of each component."""
+    def ticks(self, axis: int, count: int) -> Float[np.ndarray, " ticks"]:
+        """Where to evaluate the density: evenly over the bulk of all components, and as often
+        again where they lie, since a narrow one would fall between the others."""
         held = self.weights >= self.weights.max() / 1000
-        reach = 3 * np.sqrt(self.covariances.diagonal(0, 1, 2))
-        ends = np.concatenate([(self.means - reach)[held], (self.means + reach)[held], self.points])
-        low, high = np.nanmin(ends, 0), np.nanmax(ends, 0)
-        return np.stack([low - 0.03 * (high - low), high + 0.03 * (high - low)])
+        means, widths = self.means[held, axis], np.sqrt(self.covariances[held, axis, axis])
+        near = np.sort(means + widths * np.linspace(-3.5, 3.5, 41)[:, None], axis=None)
+        return np.union1d(np.linspace(near[0], near[-1], count), near[:: len(near) // count + 1])
 
 
 def params_of(model: Fit | Params) -> Params:
@@ -88,6 +88,8 @@ def view(model: Fit | Params, x: Any = None, columns: Any = None, weights: Any =
     names = list(named.columns) if named.named else [f"column {j}" for j in range(dims)]
     if (rows := len(table.values)) > MOST_POINTS or (rows and weights is not None):
         drawn = sampling.in_proportion(table.values, weights, min(10 * rows, MOST_POINTS))
+        if rows > MOST_POINTS:
+            drawn = np.concatenate([drawn, _least_likely(params, table, weights)])
         table = Table(drawn, table.columns)
 
     if columns is None and dims > 2:
@@ -103,6 +105,14 @@ def view(model: Fit | Params, x: Any = None, columns: Any = None, weights: Any =
     roots = axes * scales[:, None] if scales.ndim == 2 else axes @ np.tril(scales)
     covariances = np.broadcast_to(roots @ roots.mT, (*means.shape, len(axes)))
     return View(np.asarray(params.weights), means, covariances, points, labels, params, table, axes)
+
+
+def _least_likely(params: Params, table: Table, weights: np.ndarray | None) -> np.ndarray:
+    """The rows that a sample would miss, and a reader looks for."""
+    heights = score(density.log_density, params, table)
+    heights = heights if weights is None else np.where(weights > 0, heights, np.inf)
+    lowest = np.argpartition(heights, OUTLIERS)[:OUTLIERS]
+    return table.values[np.sort(lowest[heights[lowest] < np.inf])]
 
 
 def _positions(columns: Any, names: list[str]) -> list[int]:
