@@ -4,13 +4,16 @@ from datetime import date
 from decimal import Decimal
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import gmm_jax as gj
-from gmm_jax.data.output import atomic, check_target, printable, write_table
+from gmm_jax.data import writing
+from gmm_jax.data.output import atomic, check_target, printable
+from gmm_jax.data.writing import write_table
 
 
 def test_atomic_makes_parents_and_ordinary_permissions(tmp_path):
@@ -116,3 +119,24 @@ def test_a_terminal_is_shown_control_characters(capsys, monkeypatch):
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)
     write_table(pd.DataFrame({"a\x1b": ["\x1b[2J", None], "b": [1.5, 2], "c": [1, 2]}), None)
     assert capsys.readouterr().out == "a\\x1b,b,c\n\\x1b[2J,1.5,1\n,2,2\n"
+
+
+def test_a_workbook_keeps_text_as_text_and_loses_no_digits(tmp_path, monkeypatch):
+    frame = pd.DataFrame({
+        "=name": ["=1+1", "#N/A", "007\x01"], "id": [1, 2**60, 3], "x": [0.1, np.nan, np.inf],
+        "when": pd.to_datetime(["2020-01-02", None, "1850-01-01"]),
+    })  # fmt: skip
+    write_table([frame[:2], frame[2:]], path := tmp_path / "t.xlsx")
+    rows = list(openpyxl.load_workbook(path).active.rows)
+    assert {cell.data_type for row in rows for cell in row} == {"s", "n", "d"}
+    assert [[cell.value for cell in row] for row in rows] == [
+        ["=name", "id", "x", "when"],
+        ["=1+1", 1, 0.1, pd.Timestamp("2020-01-02")],
+        ["#N/A", str(2**60), None, None],
+        ["007\\x01", 3, "inf", "1850-01-01 00:00:00"],
+    ]
+    whole = path.read_bytes()
+    monkeypatch.setattr(writing, "SHEET_ROWS", 3)
+    with pytest.raises(ValueError, match="too large for a workbook"):
+        write_table(frame, path)
+    assert path.read_bytes() == whole

@@ -14,7 +14,15 @@ from gmm_jax.cli import display
 from gmm_jax.cli.arguments import given
 from gmm_jax.cli.inputs import check_targets, column_names
 from gmm_jax.cli.process import Exit
-from gmm_jax.files import Table, is_parquet, plural, printable, read_batches, write_table
+from gmm_jax.files import (
+    Table,
+    is_parquet,
+    is_workbook,
+    plural,
+    printable,
+    read_batches,
+    write_table,
+)
 
 Batches = Iterator[tuple[pd.DataFrame, Table]]
 # Bounds the probabilities that are held at once.
@@ -36,7 +44,7 @@ def predict(options: Namespace) -> Exit:
             rows, empty = rows + int((~blank).sum()), empty + int(blank.sum())
             gaps += int((absent if options.impute else absent[~blank]).sum())
             remarks = [display.used(rows, table.columns), *table.notes]
-            if is_parquet(options.out):
+            if is_parquet(options.out) or is_workbook(options.out):
                 for name, numbers in zip(table.columns, table.values.T, strict=True):
                     if frame[name].dtype == "str":
                         frame[name] = numbers

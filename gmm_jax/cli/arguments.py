@@ -78,7 +78,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "--coordinator": {"type": address, "metavar": "HOST:PORT", "help": "process 0's address"},
     "--processes": _whole("N", "how many processes share the rows"),
     "--process": _whole("I", "this process's number, from 0"),
-    "--out": {"metavar": "FILE", "help": "a .csv, .tsv or .parquet file (default: print CSV)"},
+    "--out": {"metavar": "FILE", "help": "a .csv, .tsv, .xlsx or .parquet file (default: print)"},
 }
 FITTING = "--columns --drop --weights --seed --dtype"
 CLUSTER = "--coordinator --processes --process"

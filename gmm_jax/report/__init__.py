@@ -7,7 +7,8 @@ from typing import Any
 
 from gmm_jax.comparison.study import Study
 from gmm_jax.data import limits
-from gmm_jax.data.output import atomic, check_target, write_table
+from gmm_jax.data.output import atomic, check_target
+from gmm_jax.data.writing import write_table
 
 FILES = ("report.html", "runs.csv", "study.gmm")
 

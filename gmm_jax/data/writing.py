@@ -1,0 +1,145 @@
+"""Tables written as text, Parquet or a workbook, with users' text kept as text."""
+
+from __future__ import annotations
+
+import datetime
+import gzip
+import math
+import os
+import sys
+from collections.abc import Iterable
+from decimal import Decimal
+from numbers import Integral, Real
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
+
+from gmm_jax.data.output import OTHER_FORMATS, atomic, is_parquet, is_workbook, printable
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_FORMULA = r"\s*[-+=@＝＋－＠]|[\t\r]"
+_SIGNED_NUMBER = r" *[-+][0-9.,]*([eE][-+]?[0-9]+)? *"
+# Excel's limits.
+SHEET_ROWS, SHEET_COLUMNS, CELL_CHARS, CELL_DIGITS = 2**20, 2**14, 2**15 - 1, 15
+_ANY_SIZE = "Write a .csv or .parquet file."
+
+
+def write_table(
+    frames: pd.DataFrame | Iterable[pd.DataFrame],
+    path: str | os.PathLike | None,
+    *,
+    inputs: Iterable[Any] = (),
+) -> None:
+    """Write frames as one table: in the format of the suffix, or as CSV on standard output."""
+    import pandas as pd
+
+    parts = [frames] if isinstance(frames, pd.DataFrame) else frames
+    if path is None:
+        return _write_text(parts, sys.stdout, ",")
+    name = Path(path).name.lower()
+    if name.endswith((".xlsm", ".npy", *OTHER_FORMATS)):
+        raise ValueError(f"Cannot write {path} in that format. Use .csv, .tsv, .xlsx or .parquet.")
+    with atomic(path, inputs=inputs) as temporary:
+        if is_parquet(path):
+            return _write_parquet(parts, temporary)
+        if is_workbook(path):
+            return _write_workbook(parts, temporary)
+        opener: Any = gzip.open if name.endswith(".gz") else open
+        with opener(temporary, "wt", encoding="utf-8", newline="") as file:
+            _write_text(parts, file, "\t" if name.endswith((".tsv", ".tsv.gz")) else ",")
+
+
+def _write_text(frames: Iterable[pd.DataFrame], file: IO[str], separator: str) -> None:
+    import pandas as pd
+
+    for number, frame in enumerate(frames):
+        safe = pd.DataFrame(
+            {i: _as_text(column) for i, (_, column) in enumerate(frame.items())}, copy=False
+        )
+        header = number == 0 and list(_defused(pd.Series(frame.columns.map(str))))
+        if file.isatty():
+            safe = safe.astype(object).map(printable, na_action="ignore")
+            header = header and list(map(printable, header))
+        safe.to_csv(file, sep=separator, header=header, index=False, lineterminator="\n")
+
+
+def _as_text(column: pd.Series) -> pd.Series:
+    """Arrow writes a float's shortest exact digits several times as fast as pandas does."""
+    import pandas as pd
+    import pyarrow as pa
+
+    if isinstance(column.dtype, pd.ArrowDtype) and column.dtype.kind in "OS":
+        # NumPy would round a list's numbers, and leave out the middle of a long one.
+        column = pd.Series(pa.array(column).to_pylist(), column.index, object)
+    if column.dtype == object:
+        column = column.map(str, na_action="ignore").astype("str")
+    if column.dtype not in ("float32", "float64"):
+        return _defused(column)
+    digits = pa.array(column, from_pandas=True).cast(pa.string())
+    return digits.to_pandas().set_axis(column.index)
+
+
+def _defused(column: pd.Series) -> pd.Series:
+    """Put an apostrophe before text that a spreadsheet would evaluate."""
+    if column.dtype.kind not in "OSU":
+        return column
+    # A bare carriage return is not quoted by every Python, and would start a new row.
+    text = column.astype("str").str.replace(r"\r\n?", "\n", regex=True)
+    risky = text.str.match(f"(?:{_FORMULA})") & ~text.str.fullmatch(_SIGNED_NUMBER)
+    return text.mask(risky, "'" + text)
+
+
+def _write_parquet(frames: Iterable[pd.DataFrame], path: Path) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    # pandas cannot read back its own note of some Arrow types.
+    tables = (
+        pa.Table.from_pandas(f, preserve_index=False).replace_schema_metadata() for f in frames
+    )
+    first = next(tables, pa.table({}))
+    with pq.ParquetWriter(path, first.schema) as writer:
+        writer.write_table(first)
+        for table in tables:
+            writer.write_table(table.cast(first.schema))
+
+
+def _write_workbook(frames: Iterable[pd.DataFrame], path: Path) -> None:
+    from openpyxl import Workbook
+    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, WriteOnlyCell
+
+    book, rows = Workbook(write_only=True), 1
+    sheet = book.create_sheet("table")
+
+    def cell(value: Any) -> Any:
+        if value is None or _suits_a_cell(value):
+            return value
+        text = ILLEGAL_CHARACTERS_RE.sub(lambda match: printable(match[0]), str(value))
+        if len(text) > CELL_CHARS:
+            raise ValueError(f"A cell is too long for a workbook. {_ANY_SIZE}")
+        made = WriteOnlyCell(sheet, text or None)
+        made.data_type = "s"  # Or else text that begins with = would be a formula.
+        return made
+
+    try:
+        for number, frame in enumerate(frames):
+            if (rows := rows + len(frame)) > SHEET_ROWS or frame.shape[1] > SHEET_COLUMNS:
+                raise ValueError(f"The table is too large for a workbook. {_ANY_SIZE}")
+            if not number:
+                sheet.append([cell(str(name)) for name in frame.columns])
+            for row in frame.astype(object).to_numpy(na_value=None):
+                sheet.append(list(map(cell, row)))
+    finally:
+        book.save(path)  # Only this removes openpyxl's own temporary file.
+
+
+def _suits_a_cell(value: Any) -> bool:
+    """Excel would round a long identifier, and has no infinity, time zones or early dates."""
+    if isinstance(value, Integral):
+        return abs(int(value)) < 10**CELL_DIGITS
+    if isinstance(value, Decimal):
+        return len(value.as_tuple().digits) <= CELL_DIGITS
+    if isinstance(value, datetime.date):
+        return value.year > 1900 and getattr(value, "tzinfo", None) is None
+    return isinstance(value, Real) and math.isfinite(value)
