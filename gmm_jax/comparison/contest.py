@@ -15,7 +15,7 @@ from gmm_jax.core.params import Params
 from gmm_jax.data import sampling
 from gmm_jax.data.checks import Dataset
 from gmm_jax.engine.driver import Outcome, Watch
-from gmm_jax.engine.runtime import pick
+from gmm_jax.engine.runtime import cores, pick, precision, spread
 from gmm_jax.engine.tasks import Budget
 from gmm_jax.fitting.endings import ENDINGS, in_data_units, in_stable_order, to_fit
 
@@ -60,13 +60,20 @@ class Contest:
             yield
 
     def _rehearse(self) -> None:
-        """One pass of each solver, so that one that cannot run here fails before long work."""
+        """One pass of each solver, so that one that cannot run here fails before long work.
+        Compiling leaves cores idle, so they go side by side."""
         arena = replace(self.arena, budget=Budget(0), watch=Watch(self.arena.watch.progress))
-        for name, solver in self.solvers.items():
+
+        def rehearse(name: str) -> None:
+            solver = self.solvers[name]
             solver = tuning.with_rate(solver, 0.1) if tuning.is_tunable(solver) else solver
             with self._stage(name, "compile", "compiling"):
                 if arena.solve(solver, pick(self.points, [0])).interrupted:
                     raise KeyboardInterrupt
+
+        with precision():
+            threads = cores() if arena.problem.ground.source.is_local else 1
+            spread(rehearse, list(self.solvers), threads)
 
     def _tune(self, name: str) -> None:
         arena = self.arena

@@ -132,6 +132,11 @@ class Source:
     def mesh(self) -> Mesh | None:
         return mesh_for(self._own)
 
+    @property
+    def is_local(self) -> bool:
+        """Whether threads may drive runs on it at once. Exchanges of sums must keep one order."""
+        return self.mesh is None and not (self.distributed or self.streamed)
+
     def __len__(self) -> int:
         return len(self.values)
 

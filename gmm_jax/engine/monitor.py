@@ -195,10 +195,14 @@ def advance(
     blur = 8 * jnp.finfo(value.dtype).eps * (1 + jnp.abs(value))
     better = finite & ((value >= run.objective - blur) | ridged)
     thin, starved = _thin(rules, run.point, here), _starved(rules, stats, here)
-    fell_in = better & (present & thin).any() & rules.stop_on_collapse & ~first
-
+    thinning = _thin(rules, target, there)
     exact, reach = _is_exact(here, there, present, starved, accuracy.reach)
     exact = exact & finite | jnp.isinf(accuracy.reach)
+    # With a sound rival, a collapse that this kernel can tell is not followed on a slower one.
+    plain = starved | thinning & (rules.floor.min() > 1e3 * accuracy.rounding)
+    lapsed = thin | plain & ~exact & jnp.isfinite(rules.rival)
+    fell_in = better & (present & lapsed).any() & rules.stop_on_collapse & ~first
+
     # A trial that is rejected whatever its rounding is no reason for a slower kernel.
     matters = value + accuracy.rounding * reach >= run.objective if guarded else jnp.isfinite(reach)
     inexact = ~exact & (matters | first) & ~fell_in
@@ -206,7 +210,7 @@ def advance(
     if rules.rough_start is not None:
         better &= ~(rules.rough_start & first)
 
-    collapsed = (present & (thin | starved | _thin(rules, target, there))).any()
+    collapsed = (present & (thin | starved | thinning)).any()
     collapsed = jnp.where(better, collapsed, run.collapsed) | fell_in
     lift, lost = divergence(target, run.point), jnp.where(finite, 0, run.lost + 1)
     converged, calm, calm_lift = _calmness(task, run, value, lift, accuracy.rounding)

@@ -17,6 +17,8 @@ from gmm_jax.core.device import chosen, has_float64
 from gmm_jax.core.promotion import usual_promotion
 
 T = TypeVar("T")
+# In seconds.
+MOMENT = 0.5
 
 
 def widest() -> np.dtype:
@@ -129,6 +131,28 @@ def spread(work: Callable[[Any], T], jobs: Sequence[Any], threads: int) -> list[
             wait(helpers)
             raise
     return results
+
+
+@contextmanager
+def if_slow(work: Callable[[], Any]) -> Iterator[None]:
+    """Do ``work`` on another thread, if the block is still going after a moment.
+
+    The block is then most likely compiling, which leaves cores idle. No result may depend on
+    ``work``, whose errors are dropped.
+    """
+    done, device = threading.Event(), chosen()
+
+    def waiting() -> None:
+        if not done.wait(MOMENT):
+            with jax.default_device(device), _own_settings():
+                work()
+
+    helper = _pool().submit(waiting)
+    try:
+        yield
+    finally:
+        done.set()
+    wait([] if helper.cancel() else [helper])
 
 
 def stack(trees: Sequence[T]) -> T:

@@ -3,7 +3,7 @@
 Every choice rests on shapes and estimated costs, never on a clock, so results repeat exactly.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -134,6 +134,12 @@ class Schedule:
         style = Style.compact if compact else style if cpu else Style.remote
         rungs = tuple(dict.fromkeys(ladder))
         return cls(shape, rows, work, rungs, width, split, depth, style, device, workers, step)
+
+    @property
+    def widest(self) -> "Schedule":
+        """With only the rungs of the last precision. It is this one if there are no others."""
+        rungs = tuple(rung for rung in self.ladder if rung[1] == self.ladder[-1][1])
+        return self if rungs == self.ladder else replace(self, ladder=rungs)
 
     @property
     def most_steps(self) -> int:

@@ -1,5 +1,6 @@
 """See a run through to an honest end: idle components put to use, and full precision."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,8 +9,8 @@ import numpy as np
 from gmm_jax import solvers
 from gmm_jax.core.params import Params
 from gmm_jax.engine.driver import Outcome, Watch
-from gmm_jax.engine.runtime import pick
-from gmm_jax.engine.schedule import Schedule, Work
+from gmm_jax.engine.runtime import cores, if_slow, pick
+from gmm_jax.engine.schedule import LONGEST_CALL, Schedule, Work
 from gmm_jax.engine.tasks import Budget
 from gmm_jax.fitting.endings import to_fit
 from gmm_jax.fitting.problem import Problem
@@ -30,12 +31,14 @@ def search_and_finish(
     scout = solver if getattr(solver, "follows_em", False) else solvers.resolve(solvers.DEFAULT)
     schedule = problem.schedule(8, Work.search)
     last = schedule if problem.ground.sample.whole else problem.schedule(1)
+    later = [s for s in (last, last.widest) if s is not schedule or solver is not scout]
     outcome: Any = None
     # A run that is sound when its trial ends may still collapse. The search then goes on from it.
     for attempt in range(SEARCHES):
         watch.progress.stage = "searching"
         search = explore(problem, seed + attempt, outcome)
-        (best,), interrupted = run_searches([(problem, search)], scout, seed, schedule, watch)
+        with _compiling_ahead(problem, solver, [] if attempt else later):
+            (best,), interrupted = run_searches([(problem, search)], scout, seed, schedule, watch)
         if best is None:
             break
         watch.progress.stage = "converging"
@@ -66,7 +69,9 @@ def finish(
     """
     first = schedule or problem.schedule(len(points.logits))
     lone = first if schedule or first.step < 1e-4 else problem.schedule(1)
-    outcome = problem.solve(solver, points, budget, seed, watch=watch, schedule=first)
+    settling = budget.tol > 0 and not schedule and lone.widest is not lone
+    with _compiling_ahead(problem, solver, [lone.widest] * settling):
+        outcome = problem.solve(solver, points, budget, seed, watch=watch, schedule=first)
     interrupted, outcome = outcome.interrupted, pick(outcome, outcome.ranking()[:1])
     if interrupted:
         return outcome.cut_short(), False
@@ -76,6 +81,20 @@ def finish(
     sequel = _Sequel(problem, solver, budget, seed, watch, lone)
     outcome, repaired = sequel.repair(outcome)
     return sequel.settle(outcome), repaired
+
+
+def _compiling_ahead(
+    problem: Problem, solver: Any, later: list[Schedule]
+) -> AbstractContextManager[None]:
+    """Compile the ``later`` programs beside those of the block. That takes a pass for each."""
+
+    def rehearse() -> None:
+        start = problem.starts("random-rows", 0, range(1), rows=256)
+        for schedule in dict.fromkeys(later):
+            problem.solve(solver, start, Budget(0), schedule=schedule)
+
+    brief = later and later[0].step < LONGEST_CALL and cores() > 1
+    return if_slow(rehearse) if brief and problem.ground.source.is_local else nullcontext()
 
 
 @dataclass(frozen=True)
@@ -140,14 +159,12 @@ class _Sequel:
 
     def settle(self, run: Outcome) -> Outcome:
         """The last passes, in the widest precision."""
-        ladder = self.schedule.ladder
-        widest = tuple(rung for rung in ladder if rung[1] == ladder[-1][1])
-        exact = replace(self, schedule=replace(self.schedule, ladder=widest))
+        exact = replace(self, schedule=self.schedule.widest)
         if run.status[0] == "degenerate" and np.isfinite(run.objective[0]):
             # With nothing sound to offer, at least let the other components settle.
             settled = exact.carry_on(run, run.params, stop_on_collapse=False)
             return settled if np.isfinite(settled.objective[0]) else run
-        if run.status[0] == "converged" and widest != ladder:
+        if run.status[0] == "converged" and exact.schedule is not self.schedule:
             # Float32 cannot tell a slow climb from the top.
             return exact.carry_on(run, run.params)
         return run

@@ -73,7 +73,7 @@ class Grid:
             )
             drive(problem.ground.sample_source, tasks, group.schedule)
 
-        if self.problems[0].ground.sample_source.mesh is None:
+        if self.problems[0].ground.sample_source.is_local:
             spread(warm, self.groups[::-1], cores())
 
     def fresh(self, problem: Problem) -> Params:
