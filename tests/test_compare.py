@@ -189,8 +189,9 @@ def test_a_saved_study_comes_back_whole(study, tmp_path):
     np.testing.assert_array_equal(back.traces["adam"], study.traces["adam"])
 
 
-def test_a_study_of_format_1_still_opens():
-    old = gj.load_study(Path(__file__).parent / "formats" / "study-1.gmm")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_study_of_each_format_opens(version):
+    old = gj.load_study(Path(__file__).parent / "formats" / f"study-{version}.gmm")
     assert old.solvers == ["em", "adam", "lbfgs"] and len(old.runs) == 24
     assert old.best.score_samples(old.sample).sum() == pytest.approx(-1130.264, abs=1e-3)
 

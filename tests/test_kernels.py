@@ -68,6 +68,14 @@ def test_spheres_take_the_textbook_step_from_their_traces(k, dims, rows):
     assert_textbook_step(gj.fit(x, k, init=start, weights=weights, **options), start, x, weights)
 
 
+def test_the_kernel_for_spheres_gives_no_total_for_other_shapes():
+    x, plan = np.ones((8, 2), "f4"), Plan(True, "float32", 8, spherical=True)
+    rows = Rows(x, 0, 8, np.zeros(2, "f4"), np.ones(2, "f4"))
+    for widths, sound in ([1.0, 1.0], True), ([1.0, 1.1], False):
+        params = gj.Params(*map(np.float32, ([0, 0], np.eye(2), [widths] * 2)))
+        assert np.isfinite(sweep(Gaussians.of(params), rows, plan)[0]) == sound
+
+
 def test_a_solver_that_leaves_the_spheres_is_put_back():
     class Stretching:
         def init(self, model, params):

@@ -1,5 +1,6 @@
 """What gets compiled: how often, and how large."""
 
+import contextlib
 import threading
 
 import jax
@@ -12,14 +13,23 @@ from threadpoolctl import threadpool_info
 import gmm_jax as gj
 from gmm_jax.engine import compiling, runtime
 from gmm_jax.engine.compiling import Style
+from gmm_jax.fitting import finishing
 
 
-def test_other_rows_seeds_and_learning_rates_compile_nothing_new():
-    compiles = []
+@pytest.fixture
+def compiles():
+    """The name of each program that is compiled."""
+    names = []
 
-    def listener(event, seconds, **_):
-        compiles.extend([event] * event.endswith("backend_compile_duration"))
+    def listener(event, seconds, fun_name="", **_):
+        names.extend([fun_name] * event.endswith("backend_compile_duration"))
 
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(listener)
+
+
+def test_other_rows_seeds_and_learning_rates_compile_nothing_new(compiles):
     def fit(rows, seed):
         x = groups(np.random.default_rng(seed), [[0, 0], [5, 5]], rows // 2)[0]
         gj.fit(x, 2, seed=seed).predict(x)
@@ -32,30 +42,48 @@ def test_other_rows_seeds_and_learning_rates_compile_nothing_new():
             max_passes=5 + seed,
         )
 
-    jax.monitoring.register_event_duration_secs_listener(listener)
-    try:
-        fit(200, 0)
+    fit(200, 0)
+    assert compiles
+    compiles.clear()
+    for seed, rows in enumerate([60, 222, 400], 1):
+        fit(rows, seed)
+    assert not compiles
+
+
+def test_the_search_and_the_last_run_share_one_program(compiles):
+    gj.fit(groups(np.random.default_rng(0), 5 * np.eye(7)[:4], 700)[0], 4)
+    assert sum("steps" in name for name in compiles) == 1
+
+
+def test_a_trial_that_collapses_compiles_no_slower_kernel(compiles, on_the_cpu):
+    x = groups(np.random.default_rng(0), 3 * np.eye(30)[:5], 600)[0]
+    assert all(gj.fit(x, 8, seed=seed).sound for seed in range(3))
+    assert sum("steps" in name for name in compiles) == 1
+
+
+def test_programs_compiled_ahead_are_those_of_the_last_passes(compiles, monkeypatch):
+    @contextlib.contextmanager
+    def at_once(work):
+        yield
+        work()
         assert compiles
         compiles.clear()
-        for seed, rows in enumerate([60, 222, 400], 1):
-            fit(rows, seed)
-        assert not compiles
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listener)
+
+    monkeypatch.setattr(finishing, "if_slow", at_once)
+    monkeypatch.setattr(finishing, "cores", lambda: 2)
+    x = groups(np.random.default_rng(0), [[0, 0, 0], [5, 5, 0]], 20_000)[0]
+    assert gj.fit(x.astype("f4"), 2).status == "converged" and not compiles
 
 
-def test_the_search_and_the_last_run_share_one_program():
-    names = []
-
-    def listener(event, seconds, fun_name="", **_):
-        names.extend([fun_name] * event.endswith("backend_compile_duration"))
-
-    jax.monitoring.register_event_duration_secs_listener(listener)
-    try:
-        gj.fit(groups(np.random.default_rng(0), 5 * np.eye(7)[:4], 700)[0], 4)
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listener)
-    assert sum("steps" in name for name in names) == 1
+def test_work_beside_a_block_is_done_only_if_that_is_slow(monkeypatch):
+    done = threading.Event()
+    monkeypatch.setattr(runtime, "MOMENT", 100)
+    with runtime.if_slow(done.set):
+        pass
+    assert not done.is_set()
+    monkeypatch.setattr(runtime, "MOMENT", 0)
+    with runtime.if_slow(done.set):
+        assert done.wait(100)
 
 
 def test_a_gradient_holds_nothing_of_size_rows_by_components(on_the_cpu):

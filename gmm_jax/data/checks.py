@@ -21,8 +21,8 @@ WEIGHT_RANGE = 1e25
 class Dataset:
     """A checked table. ``rows`` counts those with a cell and a weight, and ``total`` weighs them.
 
-    A weight of 1 is one row's worth of evidence. Weights that were given as ``shares`` and not as
-    counts have been divided by ``unit`` to make it so.
+    A weight of 1 is one row's worth of evidence. Weights that are not all whole numbers are
+    ``shares`` and not counts, and `counted` divides them by ``unit`` to make it so.
     ``observed`` and ``absent`` are each column's weight of filled cells and count of empty ones.
     """
 
@@ -34,7 +34,7 @@ class Dataset:
     observed: Float[np.ndarray, " dims"]
     absent: Int[np.ndarray, " dims"]
     notes: tuple[str, ...]
-    shares: bool = False
+    shares: bool
     unit: float = 1.0
 
     @property
@@ -93,13 +93,13 @@ def load(
 def counted(data: Dataset) -> Dataset:
     """Whole-number weights count repeated rows. Any others are shares, as in a survey, and are
     scaled to add up to Kish's effective number of rows, (Σw)² ÷ Σw²."""
-    if data.weights is None or (data.weights == data.weights.round()).all():
+    if data.weights is None or not data.shares:
         return data
     # Only weighted rows with no cells make it worth scanning the table again.
     used = data.weights if np.isclose(data.weights.sum(), data.total) else data.weights * data.used
     unit = float(used @ used / data.total)
     weights, total, observed = data.weights / unit, data.total / unit, data.observed / unit
-    return replace(data, weights=weights, total=total, observed=observed, shares=True, unit=unit)
+    return replace(data, weights=weights, total=total, observed=observed, unit=unit)
 
 
 def refuse_reordered(name: str, values: Any, x: Any) -> None:
@@ -201,9 +201,9 @@ def check(
         notes.append(f"Left out {plural(weightless, 'row')} of weight 0.")
     if cells := absent.sum():
         notes.append(f"Marginalised {plural(cells, 'missing cell')}.")
-    return Dataset(
-        table, weights, labels, int(rows), total, observed, absent.astype(int), tuple(notes)
-    )
+    shares = weights is not None and bool((weights != weights.round()).any())
+    counts = int(rows), total, observed, absent.astype(int)
+    return Dataset(table, weights, labels, *counts, tuple(notes), shares)
 
 
 def part_of(table: Table, rows: np.ndarray, weights: Any, labels: Any = None) -> Dataset:

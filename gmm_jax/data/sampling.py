@@ -100,8 +100,8 @@ def draw(data: Dataset, size: int) -> Sample:
     (index, weights), length = chosen_rows(data, size), len(data.values)
     x, whole = blocks.take(data.values, index).astype(float, copy=False), length <= size
     labels = np.zeros(len(x), np.int32) if data.labels is None else data.labels[index]
-    own = np.ones(len(x)) if data.weights is None else data.weights[index]
-    amounts = np.c_[weights, own if (own == own.round()).all() else np.ones(len(x))]
+    copies = np.ones(len(x)) if data.weights is None or data.shares else data.weights[index]
+    amounts = np.c_[weights, copies]
     if len(x) > data.rows or (not whole and data.rows < length):
         used = (weights > 0) & ~np.isnan(x).all(1)
         x, amounts, labels = x[used], amounts[used], labels[used]

@@ -114,7 +114,7 @@ def bootstrap(
         for first in range(0, replicates, at_once):
             shown.stage = f"replicates from {first + 1:,}"
             numbers = range(first, min(first + at_once, replicates))
-            outcome = refit([_resample(own, [seed, i]) for i in numbers], Watch(shown))
+            outcome = refit([_resample(own, data.shares, [seed, i]) for i in numbers], Watch(shown))
             kept.append(pick(outcome.params, np.isin(outcome.status, ("converged", "budget"))))
             statuses += outcome.status.tolist()
             if outcome.interrupted:
@@ -128,10 +128,12 @@ def bootstrap(
     return _summary(fit, points, level, statuses, notes, unseen)
 
 
-def _resample(weights: Float[np.ndarray, " rows"], seed: list[int]) -> Float[np.ndarray, " rows"]:
+def _resample(
+    weights: Float[np.ndarray, " rows"], shares: bool, seed: list[int]
+) -> Float[np.ndarray, " rows"]:
     """How much of each row one resample holds. The total weight stays the same."""
     rng, used, total = np.random.default_rng(seed), np.flatnonzero(weights), weights.sum()
-    if len(used) < total < 2**53 and (weights == weights.round()).all():
+    if len(used) < total < 2**53 and not shares:
         return np.bincount(used, rng.multinomial(int(total), weights[used] / total), len(weights))
     drawn = weights * np.bincount(rng.choice(used, len(used)), minlength=len(weights))
     return drawn * (total / drawn.sum())

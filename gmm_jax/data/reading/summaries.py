@@ -44,21 +44,27 @@ def find_summary(table: pa.Table, before: list[pa.Table], unseen: int) -> Summar
     def states(statistics: Statistics, at: int) -> bool:
         return _states(statistics, rows[at], [*before, table[:at]])
 
-    found, alike, last, leading = None, None, True, list[Summary]()
+    # From the bottom up: the highest sum or mean so far, other statistics that stand above it,
+    # and a row that has only the label of one. `last` holds until a row of data is passed.
+    central, above, namesake, last = None, list[Summary](), None, True
     for at, row in reversed(rows.items()):
         word, label = _label(table, row, texts)
         named, possible = bool(_is_summary(word)), bool(_may_be_summary(word)) and last
         if (named and last) or ((named or possible) and states(CENTRAL, at)):
-            found, leading = Summary(at, label, last), []
-        elif _is_statistic(word) or (found and possible):
-            leading.insert(0, Summary(at, label, last))
+            central, above = Summary(at, label, last), []
+        elif _is_statistic(word) or (central and possible):
+            above.insert(0, Summary(at, label, last))
         elif any(map(is_number, row)):
-            if found:
+            if central:
                 break
-            alike, last = Summary(at, label, real=False) if possible else alike, False
+            if possible:
+                namesake = Summary(at, label, real=False)
+            last = False
+    if central is None:
+        return namesake
     # N or Min may stand above a mean, but SE there could be Sweden.
     usual = *CENTRAL, *SPREADS, lambda values: unseen + len(values)
-    return next((s for s in leading if found and states(usual, s.at)), found or alike)
+    return next((one for one in above if states(usual, one.at)), central)
 
 
 def _label(table: pa.Table, row: Row, texts: list[int]) -> tuple[str, str]:
