@@ -223,3 +223,17 @@ def test_a_forked_worker_is_refused_and_does_not_hang():
         answer = pool.apply_async(model.score, (X,))
         with pytest.raises(RuntimeError, match="spawn"):
             answer.get(60)
+
+
+def test_partial_fit_keeps_a_faded_component_for_the_return_of_its_rows():
+    rng, model = np.random.default_rng(0), GaussianMixture(2, random_state=0).fit(X)
+    for _ in range(200):
+        model.partial_fit(X[X[:, 0] > 3] + [0, 40] * rng.integers(2, size=(175, 1)))
+    assert model.weights_[0] < 1e-8 and model.means_[0, 0] == pytest.approx(2.04, abs=0.3)
+
+
+def test_the_guard_of_partial_fit_follows_the_rows_down_from_a_wide_start():
+    model = GaussianMixture(2, random_state=0).fit(X * 1e6).partial_fit(X * 1e6)
+    plain = GaussianMixture(2, random_state=0).fit(X)
+    model.means_, model.covariances_ = plain.means_, plain.covariances_
+    np.testing.assert_allclose(model.partial_fit(X).covariances_, plain.covariances_, rtol=1e-4)

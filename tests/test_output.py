@@ -123,17 +123,19 @@ def test_a_terminal_is_shown_control_characters(capsys, monkeypatch):
 
 def test_a_workbook_keeps_text_as_text_and_loses_no_digits(tmp_path, monkeypatch):
     frame = pd.DataFrame({
-        "=name": ["=1+1", "#N/A", "007\x01"], "id": [1, 2**60, 3], "x": [0.1, np.nan, np.inf],
+        "=name": ["=1+1", "#N/A", "007\x01\uffff"], "id": [1, 2**60, 3], "x": [0.1, np.nan, np.inf],
         "when": pd.to_datetime(["2020-01-02", None, "1850-01-01"]),
     })  # fmt: skip
+    frame["f4"] = np.float32(3.6)
+    frame["list"] = pd.arrays.ArrowExtensionArray(pa.array([[1 / 3], None, []]))
     write_table([frame[:2], frame[2:]], path := tmp_path / "t.xlsx")
     rows = list(openpyxl.load_workbook(path).active.rows)
     assert {cell.data_type for row in rows for cell in row} == {"s", "n", "d"}
     assert [[cell.value for cell in row] for row in rows] == [
-        ["=name", "id", "x", "when"],
-        ["=1+1", 1, 0.1, pd.Timestamp("2020-01-02")],
-        ["#N/A", str(2**60), None, None],
-        ["007\\x01", 3, "inf", "1850-01-01 00:00:00"],
+        ["=name", "id", "x", "when", "f4", "list"],
+        ["=1+1", 1, 0.1, pd.Timestamp("2020-01-02"), 3.6, str([1 / 3])],
+        ["#N/A", str(2**60), None, None, 3.6, None],
+        ["007\\x01\\uffff", 3, "inf", "1850-01-01 00:00:00", 3.6, "[]"],
     ]
     whole = path.read_bytes()
     monkeypatch.setattr(writing, "SHEET_ROWS", 3)

@@ -221,3 +221,10 @@ def test_a_sample_of_many_rows_keeps_their_outliers(ax):
     points = plots.assignments(ax, MODEL, x).collections[0].get_offsets().tolist()
     assert len(points) < len(x) / 2 and [8, 20] in points and [0, 120] in points
     assert [(text.get_text(), *text.xy) for text in ax.texts] == [("0", 2, 55), ("1", 4, 80)]
+
+
+def test_a_light_far_component_and_two_heaps_leave_the_rest_visible(ax):
+    model = gj.Params.from_moments([0.9999, 0.0001], [[50], [999]], [900, 1e-6])
+    x = np.r_[np.random.default_rng(0).normal(50, 250, 1000).clip(0, 100), 999]
+    grid, density = plots.mixture(ax, model, x).lines[0].get_data()
+    assert np.interp(500, grid, density) < 1e-3 * density.max() and len(ax.patches) > 30

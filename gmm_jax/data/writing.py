@@ -6,6 +6,7 @@ import datetime
 import gzip
 import math
 import os
+import re
 import sys
 from collections.abc import Iterable
 from decimal import Decimal
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 _FORMULA = r"\s*[-+=@＝＋－＠]|[\t\r]"
 _SIGNED_NUMBER = r" *[-+][0-9.,]*([eE][-+]?[0-9]+)? *"
+_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 # Excel's limits.
 SHEET_ROWS, SHEET_COLUMNS, CELL_CHARS, CELL_DIGITS = 2**20, 2**14, 2**15 - 1, 15
 _ANY_SIZE = "Write a .csv or .parquet file."
@@ -64,14 +66,20 @@ def _write_text(frames: Iterable[pd.DataFrame], file: IO[str], separator: str) -
         safe.to_csv(file, sep=separator, header=header, index=False, lineterminator="\n")
 
 
-def _as_text(column: pd.Series) -> pd.Series:
-    """Arrow writes a float's shortest exact digits several times as fast as pandas does."""
+def _plain(column: pd.Series) -> pd.Series:
+    """NumPy would round a list's numbers, and leave out the middle of a long one."""
     import pandas as pd
     import pyarrow as pa
 
-    if isinstance(column.dtype, pd.ArrowDtype) and column.dtype.kind in "OS":
-        # NumPy would round a list's numbers, and leave out the middle of a long one.
-        column = pd.Series(pa.array(column).to_pylist(), column.index, object)
+    nested = isinstance(column.dtype, pd.ArrowDtype) and column.dtype.kind in "OS"
+    return pd.Series(pa.array(column).to_pylist(), column.index, object) if nested else column
+
+
+def _as_text(column: pd.Series) -> pd.Series:
+    """Arrow writes a float's shortest exact digits several times as fast as pandas does."""
+    import pyarrow as pa
+
+    column = _plain(column)
     if column.dtype == object:
         column = column.map(str, na_action="ignore").astype("str")
     if column.dtype not in ("float32", "float64"):
@@ -107,7 +115,7 @@ def _write_parquet(frames: Iterable[pd.DataFrame], path: Path) -> None:
 
 def _write_workbook(frames: Iterable[pd.DataFrame], path: Path) -> None:
     from openpyxl import Workbook
-    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, WriteOnlyCell
+    from openpyxl.cell.cell import WriteOnlyCell
 
     book, rows = Workbook(write_only=True), 1
     sheet = book.create_sheet("table")
@@ -115,7 +123,7 @@ def _write_workbook(frames: Iterable[pd.DataFrame], path: Path) -> None:
     def cell(value: Any) -> Any:
         if value is None or _suits_a_cell(value):
             return value
-        text = ILLEGAL_CHARACTERS_RE.sub(lambda match: printable(match[0]), str(value))
+        text = _NOT_XML.sub(lambda match: ascii(match[0])[1:-1], str(value))
         if len(text) > CELL_CHARS:
             raise ValueError(f"A cell is too long for a workbook. {_ANY_SIZE}")
         made = WriteOnlyCell(sheet, text or None)
@@ -128,18 +136,24 @@ def _write_workbook(frames: Iterable[pd.DataFrame], path: Path) -> None:
                 raise ValueError(f"The table is too large for a workbook. {_ANY_SIZE}")
             if not number:
                 sheet.append([cell(str(name)) for name in frame.columns])
-            for row in frame.astype(object).to_numpy(na_value=None):
+            for row in zip(*(_as_objects(column) for _, column in frame.items()), strict=True):
                 sheet.append(list(map(cell, row)))
     finally:
         book.save(path)  # Only this removes openpyxl's own temporary file.
 
 
+def _as_objects(column: pd.Series) -> Iterable[Any]:
+    """A float32 of 3.6 would otherwise show as 3.5999999."""
+    column = _as_text(column).astype(float) if column.dtype == "float32" else _plain(column)
+    return column.astype(object).to_numpy(na_value=None)
+
+
 def _suits_a_cell(value: Any) -> bool:
-    """Excel would round a long identifier, and has no infinity, time zones or early dates."""
+    """Excel would round a long identifier, and has no infinity, time zones or remote dates."""
     if isinstance(value, Integral):
         return abs(int(value)) < 10**CELL_DIGITS
     if isinstance(value, Decimal):
         return len(value.as_tuple().digits) <= CELL_DIGITS
     if isinstance(value, datetime.date):
-        return value.year > 1900 and getattr(value, "tzinfo", None) is None
+        return 1900 < value.year < 9999 and getattr(value, "tzinfo", None) is None
     return isinstance(value, Real) and math.isfinite(value)

@@ -4,7 +4,6 @@ import numbers
 import re
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Self
 
@@ -26,7 +25,6 @@ from gmm_jax.data.tables import Table, read_table
 from gmm_jax.estimator import attributes
 from gmm_jax.estimator.starts import init_options
 from gmm_jax.fitting import online, options
-from gmm_jax.fitting.finishing import NO_ROWS
 from gmm_jax.fitting.fit import fit
 from gmm_jax.fitting.result import Fit
 from gmm_jax.fitting.scoring import draw, score
@@ -200,13 +198,9 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         return result
 
     def _step(self, x: Float[np.ndarray, "rows dims"], weights: Float[np.ndarray, " rows"]) -> None:
-        old, seen = self.params_, getattr(self, "n_samples_seen_", weights.sum())
-        if old.weights.min() * seen < NO_ROWS and np.count_nonzero(weights) > 10 * len(old.logits):
-            # A batch may be too plain to judge by, with an empty column for one.
-            with suppress(ValueError):
-                batch = check(Table(x, distinct([""] * x.shape[1])), weights)
-                old = online.revived(old, self.covariance_type, batch)
-        self._guard: Any = vars(self).get("_guard", online.guard_for(old))
+        seen = getattr(self, "n_samples_seen_", weights.sum())
+        old = online.revived(self.params_, self.covariance_type, x, weights, seen)
+        self._guard: Any = online.guard_for(old, x, getattr(self, "_guard", None))
         ridge = self._guard if self.reg_covar is None else self.reg_covar
         new, bound = online.update(old, self._family, x, weights, seen, ridge)
         self._store(new)
@@ -220,7 +214,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
 
     def _keep(self, result: Fit) -> Self:
         self._store(result.params)
-        self._guard = online.guard_for(result.params)
+        self._guard = None
         self.converged_, self.n_iter_ = result.status == "converged", int(result.passes)
         self.lower_bound_ = result.log_likelihood / result.weight
         self.lower_bounds_ = result.trace.objective[1:].tolist()

@@ -1,6 +1,7 @@
-"""One step of stepwise EM on a batch that will not be seen again."""
+"""Stepwise EM on batches that will not be seen again, and what keeps it sound."""
 
 from dataclasses import replace
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,16 +13,23 @@ from gmm_jax.core.model import Model, Scalar
 from gmm_jax.core.params import Params
 from gmm_jax.core.penalty import Penalty
 from gmm_jax.core.planning import Shape
-from gmm_jax.data.checks import Dataset
+from gmm_jax.data.checks import check
+from gmm_jax.data.names import distinct
 from gmm_jax.data.sources import Source
 from gmm_jax.data.survey import GUARD, Columns
+from gmm_jax.data.tables import Table
 from gmm_jax.engine.compiling import program
 from gmm_jax.engine.placement import placed
 from gmm_jax.engine.runtime import pick, precision, widest
+from gmm_jax.fitting.finishing import NO_ROWS
 from gmm_jax.fitting.problem import Problem
-from gmm_jax.fitting.scoring import column_precisions
 from gmm_jax.fitting.search.moves import CLEAR_GAIN, Moves
 from gmm_jax.solvers.stepwise import StepwiseEM
+
+# A stretched component is this many times as wide as the others.
+STRETCH = 3
+# Enough to show that a component is two.
+TELLING_ROWS = 20
 
 
 @program(static=1)
@@ -39,28 +47,47 @@ def _step(
     return solver.step(model, (batches, average), stats)[1], stats.log_likelihood / weight
 
 
-def guard_for(params: Params) -> Columns:
-    """A ridge too faint to move a sound mixture, which keeps a collapsing one finite."""
+def _variances(params: Params) -> Float[np.ndarray, "#components dims"]:
     scales = np.asarray(params.scales)
-    return GUARD * (scales**2).reshape(*scales.shape[:2], -1).sum(-1).min(0)
+    return (scales**2).reshape(*scales.shape[:2], -1).sum(-1)
+
+
+def guard_for(params: Params, x: Float[np.ndarray, "rows dims"], before: Any) -> Columns:
+    """A ridge too faint to move a sound mixture, which keeps a collapsing one finite.
+
+    It falls below what it was ``before`` if the batch shows a column to be narrower.
+    """
+    some = x[:: len(x) // 64 + 1].astype(float)
+    squares = (np.fmax.reduce(some) - np.fmin.reduce(some)) ** 2
+    guard = GUARD * _variances(params).min(0) if before is None else before
+    return np.where(squares > 0, np.minimum(guard, GUARD * squares), guard)
 
 
 def collapsed(params: Params, guard: Columns) -> Bool[np.ndarray, "#components dims"]:
     """Where little but the guard is left."""
-    return column_precisions(params) * guard > 0.01
+    return _variances(params) < 100 * guard
 
 
 @precision()
-def revived(params: Params, family: str, batch: Dataset) -> Params:
-    """With the lightest component moved, if the batch shows that another is two.
-
-    One wild row can stretch a component until it loses all its rows, and it never wins them back.
-    """
-    problem = Problem.of(batch, len(params.logits), family, ridge=0)
-    moves = Moves(problem, pick(problem.given(params), 0), np.random.default_rng(0))
-    if not moves.twofold(CLEAR_GAIN / 2).any():
+def revived(
+    params: Params, family: str, x: Float[np.ndarray, "rows dims"],
+    weights: Float[np.ndarray, " rows"], seen: float,
+) -> Params:  # fmt: skip
+    """One wild row can stretch a component until it loses all its rows, for good. It is moved once
+    a batch shows that another is two. One that has only faded may yet see its rows again."""
+    dead, variances = params.weights.argmin(), _variances(params)
+    if len(variances) == 1 or params.weights[dead] * seen > NO_ROWS * weights.mean():
         return params
-    (moved,) = moves.propose(1, 0, doomed=np.array([params.weights.argmin()]))
+    stretched = variances[dead] > STRETCH**2 * np.median(np.delete(variances, dead, 0), 0)
+    if not stretched.any() or len(x) < TELLING_ROWS or np.isnan(x[weights > 0]).all(0).any():
+        return params
+    batch = check(Table(x, distinct([""] * x.shape[1])), weights / weights.mean())
+    problem = Problem.of(batch, len(variances), family, ridge=0)
+    moves = Moves(problem, pick(problem.given(params), 0), np.random.default_rng(0))
+    richest = moves.splits.gain.max(1).argmax()
+    if moves.rows[richest] < TELLING_ROWS or not moves.twofold(CLEAR_GAIN / 2)[richest]:
+        return params
+    (moved,) = moves.propose(1, 0, doomed=np.array([dead]))
     return pick(problem.ground.scaling.restore(moved), 0)
 
 

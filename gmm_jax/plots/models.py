@@ -155,9 +155,11 @@ def _bins(values: Float[np.ndarray, " rows"]) -> Float[np.ndarray, " edges"]:
     low, middle, high = np.quantile(values, [0.01, 0.5, 0.99], method="nearest")
     width = (high - low or np.ptp(values) or 1) / np.clip(1.6 * np.sqrt(len(values)), 10, 64)
     distinct, counts = np.unique(values, return_counts=True)
-    if (usual := counts > 1 + counts.max() / 20).sum() > 1 and counts @ usual > 0.75 * len(values):
+    if (usual := counts > 1 + counts.max() / 20).sum() > 1:
         step = np.quantile(np.diff(distinct[usual]), 0.25, method="lower")
-        width, middle = step * max(round(width / step), 1), distinct[counts.argmax()] - step / 2
+        # A few heaps among other values are no sign of rounding.
+        if step < 2 * width or counts @ usual > 0.95 * len(values):
+            width, middle = step * max(round(width / step), 1), distinct[counts.argmax()] - step / 2
     filled = np.floor((distinct - middle) / width)
     return np.unique(middle + width * np.r_[filled, filled + 1])
 

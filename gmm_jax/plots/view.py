@@ -46,12 +46,14 @@ class View(NamedTuple):
         )
 
     def ticks(self, axis: int, count: int) -> Float[np.ndarray, " ticks"]:
-        """Where to evaluate the density: evenly over the bulk of all components, and as often
-        again where they lie, since a narrow one would fall between the others."""
-        held = self.weights >= self.weights.max() / 1000
-        means, widths = self.means[held, axis], np.sqrt(self.covariances[held, axis, axis])
-        near = np.sort(means + widths * np.linspace(-3.5, 3.5, 41)[:, None], axis=None)
-        return np.union1d(np.linspace(near[0], near[-1], count), near[:: len(near) // count + 1])
+        """Where to evaluate the density: evenly over the bulk of the mixture, and across each
+        component unless there are very many, since a narrow one would fall between."""
+        means, held = self.means[:, axis], self.weights >= self.weights.max() / 1000
+        widths = np.maximum(np.sqrt(self.covariances[:, axis, axis]), np.spacing(abs(means)))
+        each = min(2 * count // len(means), 61)
+        near = means + widths * np.linspace(-4, 4, max(each, 2))[:, None]
+        even = np.linspace(near[0, held].min(), near[-1, held].max(), count)
+        return np.union1d(even, near) if each > 4 else even
 
 
 def params_of(model: Fit | Params) -> Params:

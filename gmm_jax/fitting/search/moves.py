@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 
 from gmm_jax.core.params import Params
 from gmm_jax.data import blocks
@@ -53,6 +53,11 @@ class Moves:
         spans = blocks.spans(range(len(params.means)), max(2**20 // z.size, 1))
         found = responsibilities(params, np.concatenate([*map(squares, spans)]))
         self._gamma, self._scores, self._log_density = found
+
+    @property
+    def rows(self) -> Float[np.ndarray, " components"]:
+        """How many of those that the moves are judged on each component holds."""
+        return self._gamma.sum(1)
 
     @cached_property
     def _drawn(self) -> tuple[Int[np.ndarray, "components drawn"], White]:
