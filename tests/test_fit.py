@@ -264,16 +264,25 @@ def test_a_value_that_stretches_a_component_is_named(value):
     assert any(note in n for n in gj.fit(x, 2).notes)
 
 
-@pytest.mark.parametrize("gaps", [[(0, 2)], [(0, 0), (0, 2)], [(0, 0), (1, 1), (2, 2)]])
-def test_a_total_is_set_aside_in_spite_of_gaps(gaps):
+@pytest.mark.parametrize(
+    ("gaps", "aside"), [(np.s_[0, 2], 2), (np.s_[0, ::2], 2), (np.s_[FAITHFUL[:, 0] > 3, 1], 1)]
+)
+def test_of_a_total_and_its_parts_the_gappiest_is_set_aside(gaps, aside):
     x = np.c_[FAITHFUL, FAITHFUL.sum(1)]
-    x[tuple(np.transpose(gaps))] = np.nan
-    fit, without = gj.fit(x, 2), gj.fit(x[:, :2], 2)
-    assert fit.status == "converged" and '"x3" follows from earlier columns' in fit.notes[1]
-    np.testing.assert_allclose(
-        fit.params.means, without.params.means @ [[1, 0, 1], [0, 1, 1]], 1e-5
-    )
+    x[gaps] = np.nan
+    fit, without = gj.fit(x, 2), gj.fit(np.delete(x, aside, 1), 2)
+    assert fit.status == "converged" and f'"x{aside + 1}" follows from other' in fit.notes[1]
+    np.testing.assert_allclose(np.delete(fit.params.means, aside, 1), without.params.means, 1e-5)
+    np.testing.assert_allclose(fit.params.means @ [1, 1, -1], 0, atol=1e-9)
     assert fit.log_likelihood == pytest.approx(log_density(fit.params, x).sum(), abs=0.01)
+    assert fit.log_likelihood == pytest.approx(fit.score_samples(x).sum(), abs=0.01)
+
+
+def test_a_total_that_alone_speaks_for_some_gaps_is_refused():
+    x = np.c_[FAITHFUL, FAITHFUL.sum(1), np.random.default_rng(0).normal(size=272)]
+    x[0, 0] = x[1, 2] = x[5:, 3] = np.nan
+    with pytest.raises(ValueError, match=r'"x3" follows from "x1", "x2", so .* --drop "x3"'):
+        gj.select(x)
 
 
 def test_a_total_that_fails_where_another_column_has_a_gap_is_kept():

@@ -19,6 +19,9 @@ from gmm_jax.fitting import finishing
 @pytest.fixture
 def compiles():
     """The name of each program that is compiled."""
+    # An earlier test may still be compiling ahead.
+    runtime._pool().shutdown()
+    runtime._pool.cache_clear()
     names = []
 
     def listener(event, seconds, fun_name="", **_):

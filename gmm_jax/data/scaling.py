@@ -9,15 +9,9 @@ from jaxtyping import Float, Int
 from gmm_jax.core.families import Family
 from gmm_jax.core.params import Params
 from gmm_jax.data.checks import Dataset
-from gmm_jax.data.flat import Flat, find_flat
+from gmm_jax.data.flat import Flat, find_flat, triangular
 from gmm_jax.data.sampling import Sample
 from gmm_jax.data.survey import Columns, Survey, survey
-
-
-def triangular(a: Float[np.ndarray, "*stack dims more"]) -> Float[np.ndarray, "*stack dims dims"]:
-    """The Cholesky factor of a aᵀ, without forming it."""
-    lower = np.asarray(np.linalg.qr(a.mT, mode="r")).mT
-    return lower * np.sign(lower.diagonal(0, -2, -1))[..., None, :]
 
 
 @dataclass(frozen=True, eq=False)

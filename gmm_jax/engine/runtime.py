@@ -138,7 +138,7 @@ def if_slow(work: Callable[[], Any]) -> Iterator[None]:
     """Do ``work`` on another thread, if the block is still going after a moment.
 
     The block is then most likely compiling, which leaves cores idle. No result may depend on
-    ``work``, whose errors are dropped.
+    ``work``, which may outlast the block, and whose errors are dropped.
     """
     done, device = threading.Event(), chosen()
 
@@ -147,12 +147,11 @@ def if_slow(work: Callable[[], Any]) -> Iterator[None]:
             with jax.default_device(device), _own_settings():
                 work()
 
-    helper = _pool().submit(waiting)
+    _pool().submit(waiting)
     try:
         yield
     finally:
         done.set()
-    wait([] if helper.cancel() else [helper])
 
 
 def stack(trees: Sequence[T]) -> T:

@@ -51,17 +51,18 @@ def far_value_notes(table: Table, sample: Sample, scaling: Scaling) -> list[str]
 def _far_value(
     cells: Float[np.ndarray, " rows"], weights: Float[np.ndarray, " rows"]
 ) -> float | None:
-    """The highest or lowest, if a few there lie farther from the rest than the rest is wide."""
+    """The farthest, if a few at either end lie farther from the rest than the rest is wide."""
     values, places = np.unique(cells, return_inverse=True)
     running = np.cumsum(np.bincount(places, weights))
     few = max(running[-1] / 100, 3.5 * weights.min())
     low, high = np.searchsorted(running, [few, running[-1] - few])
-    if high - low < FEW_VALUES:
+    if not low <= high < len(values):
         return None
-    gaps = np.diff(values)
-    if (gaps[high:] > values[high:-1] - values[low]).any():
-        return values[-1]
-    return values[0] if (gaps[:low] > values[high] - values[1 : low + 1]).any() else None
+    gaps, at = np.diff(values), np.arange(len(values) - 1)
+    above = (at >= max(high, low + FEW_VALUES)) & (gaps > values[:-1] - values[low])
+    below = (at < min(low, high - FEW_VALUES)) & (gaps > values[high] - values[1:])
+    ends = values[[-1, 0]][[above.any(), below.any()]]
+    return max(ends, key=lambda end: abs(end - values[low]), default=None)
 
 
 def component_notes(params: Params, rows: float, needed: int) -> list[str]:

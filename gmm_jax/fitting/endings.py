@@ -43,16 +43,16 @@ def in_data_units(problem: Problem, outcome: Outcome) -> Outcome:
 
 def to_fit(problem: Problem, outcome: Outcome, run: int, solver: str, ordered: bool = True) -> Fit:
     """The result of one run of an outcome in standardised units."""
-    data, flat = problem.ground.data, problem.ground.scaling.flat
+    data = problem.ground.data
     one = in_data_units(problem, pick(outcome, [run]))
     if ordered and data.labels is None:
         one = one._replace(params=in_stable_order(one.params))
     one = pick(one, 0)
     params = replace(one.params, family=problem.family_name)
     status, total = str(one.status), one.log_likelihood
-    if data.labels is not None or problem.variational or (flat and not flat.whole):
+    if data.labels is not None or problem.variational:
         # These score rows in their own way, so the run's total is not the plain likelihood.
-        scores = score(density.log_density, params, data.table, problem.slots)
+        scores = score(density.log_density, params, data.table)
         total = (
             scores.sum()
             if data.weights is None
