@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from gmm_jax.core.params import Params
 from gmm_jax.data import blocks, cluster
@@ -64,22 +64,7 @@ def find_flat(data: Dataset, sample: Sample, seen: Survey, collinear: bool) -> F
 
     The sample proposes them, and every row must then agree.
     """
-    rounding = 2 * np.finfo(data.values.dtype).eps * (np.abs(seen.mean) + seen.std)
-    level = np.isinf(seen.grain)
-    constant = level | (seen.std <= rounding / 4)
-    rounding[level] = 2 * np.finfo(data.values.dtype).eps * np.abs(seen.mean[level])
-    dims = len(constant)
-    slopes, allowed, flat = np.zeros((dims, dims * collinear)), rounding.copy(), constant.copy()
-    mean = seen.mean.copy()
-    mean = seen.mean.copy()
-    for full, eligible, first in _without_gaps(data, sample, seen, ~constant & collinear):
-        for j, basis, fitted, miss in _nearly_determined(full, eligible, first, flat):
-            slope = fitted * full.std[j] / full.std[basis]
-            allowed[j] += np.abs(slope) @ rounding[basis] + 1e-6 * seen.spread[j]
-            if miss * full.std[j] <= allowed[j]:
-                flat[j] = True
-                slopes[j, basis] = slope * ((abs(fitted) > NO_SLOPE) | (data.absent[basis] == 0))
-                mean[j] = full.mean[j] + slopes[j] @ (mean - full.mean)
+    constant, flat, mean, slopes, allowed = _propose(data, sample, seen, collinear)
     if not flat.any():
         return None
 
@@ -94,7 +79,7 @@ def find_flat(data: Dataset, sample: Sample, seen: Survey, collinear: bool) -> F
             f"leave it out with --drop {name} (drop=)."
         )
     columns, squares = columns[holds], squares[holds]
-    kept = np.setdiff1d(np.arange(dims), columns)
+    kept = np.setdiff1d(np.arange(len(flat)), columns)
     if not len(kept):
         raise ValueError("all rows are equal: a mixture needs two or more distinct rows")
     if not len(columns):
@@ -111,6 +96,34 @@ def find_flat(data: Dataset, sample: Sample, seen: Survey, collinear: bool) -> F
     )
     slopes = slopes[np.ix_(columns, kept)] if collinear else np.zeros((len(columns), len(kept)))
     return Flat(kept, columns, mean, slopes, widths, float(fit), notes)
+
+
+class _Proposal(NamedTuple):
+    """For each column, as in `Flat`. ``allowed`` is the residual that rounding could explain."""
+
+    constant: Bool[np.ndarray, " dims"]
+    flat: Bool[np.ndarray, " dims"]
+    mean: Float[np.ndarray, " dims"]
+    slopes: Float[np.ndarray, "dims #dims"]
+    allowed: Float[np.ndarray, " dims"]
+
+
+def _propose(data: Dataset, sample: Sample, seen: Survey, collinear: bool) -> _Proposal:
+    rounding = 2 * np.finfo(data.values.dtype).eps * (np.abs(seen.mean) + seen.std)
+    level = np.isinf(seen.grain)
+    constant = level | (seen.std <= rounding / 4)
+    rounding[level] = 2 * np.finfo(data.values.dtype).eps * np.abs(seen.mean[level])
+    flat, mean, allowed = constant.copy(), seen.mean.copy(), rounding.copy()
+    slopes = np.zeros((len(flat), len(flat) * collinear))
+    for full, eligible, first in _without_gaps(data, sample, seen, ~constant & collinear):
+        for j, basis, fitted, miss in _nearly_determined(full, eligible, first, flat):
+            slope = fitted * full.std[j] / full.std[basis]
+            allowed[j] += np.abs(slope) @ rounding[basis] + 1e-6 * seen.spread[j]
+            if miss * full.std[j] <= allowed[j]:
+                flat[j] = True
+                slopes[j, basis] = slope * ((abs(fitted) > NO_SLOPE) | (data.absent[basis] == 0))
+                mean[j] = full.mean[j] + slopes[j] @ (mean - full.mean)
+    return _Proposal(constant, flat, mean, slopes, allowed)
 
 
 def _without_gaps(
