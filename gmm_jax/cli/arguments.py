@@ -69,9 +69,9 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "nargs": "?",
         "const": "conjugate",
         "choices": ["conjugate", "variational"],
-        "help": "a conjugate prior against collapse, or variational Bayes",
+        "help": "a conjugate prior against collapse, or variational Bayes for a given -k",
     },
-    "--dtype": {"choices": ["float32", "float64"], "help": "the precision (default: the data's)"},
+    "--dtype": {"choices": ["float32", "float64"], "help": "the precision of a pass"},
     "--checkpoint": {"metavar": "DIR", "help": "save progress here, and resume from it"},
     "--json": {"action": "store_true", "help": "print the result as JSON"},
     "--save": {"metavar": "MODEL", "help": "save the model to this file"},
@@ -118,7 +118,7 @@ def parser() -> Parser:
 
     shared = f"file -k --json --save --by {FITTING} {RUNNING}"
     add = command("fitting:fit", "fit one mixture, or one for each group", shared)
-    add("--solver", metavar="NAME", help="em, adam, lbfgs, qn2, squarem... (default: the fastest)")
+    add("--solver", metavar="NAME", help="em, adam, lbfgs, qn2, squarem... (default: qn2)")
     add("--seeds", **_whole("N", "take the best of N plain runs (default: a search)"))
 
     shared = f"file --json --save {FITTING} --max-passes --tol --prior --checkpoint"

@@ -47,9 +47,7 @@ def components(fit: gj.Fit) -> list[str]:
         return f"{mean:.{int(np.clip(np.nan_to_num(digits), 4, 16))}g} ± {width:.3g}"
 
     params, shown = fit.params, fit.columns[:MOST_COLUMNS]
-    scales = np.asarray(params.scales)
-    widths = np.linalg.norm(scales.reshape(*scales.shape[:2], -1), axis=-1)
-    pairs = params.means[:, : len(shown)], widths[:, : len(shown)]
+    pairs = params.means[:, : len(shown)], np.sqrt(params.variances[:, : len(shown)])
     frame = pd.DataFrame(np.vectorize(cell)(*pairs), columns=shown)
     frame.insert(0, "weight", np.asarray(params.weights), allow_duplicates=True)
     frame.insert(0, "component", range(fit.k), allow_duplicates=True)

@@ -74,6 +74,13 @@ class Params:
         return namespace(self.logits).exp(self.log_weights)
 
     @property
+    def variances(self) -> Float[Any, "#components dims"]:
+        """The diagonals of the covariances."""
+        if self.scales.ndim == self.means.ndim:
+            return self.scales**2
+        return (namespace(self.scales).tril(self.scales) ** 2).sum(-1)
+
+    @property
     def widths(self) -> Float[Any, "#components dims"]:
         """Each column's standard deviation given the earlier columns: the factors' diagonals."""
         diagonal = self.scales.ndim == self.means.ndim

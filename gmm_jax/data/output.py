@@ -1,4 +1,4 @@
-"""Writing files whole or not at all, and keeping users' text as text."""
+"""Output paths, files written whole or not at all, and text that is safe to print."""
 
 import os
 import re
@@ -17,9 +17,9 @@ OTHER_FORMATS = (
 _HIDDEN = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def printable(text: object) -> str:
+def printable(text: object, hidden: re.Pattern[str] = _HIDDEN) -> str:
     """`text` with control characters spelled out, so that a terminal shows and never obeys it."""
-    return _HIDDEN.sub(lambda match: ascii(match[0])[1:-1], str(text))
+    return hidden.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
 def plural(count: float, noun: str) -> str:

@@ -40,7 +40,7 @@ def write_table(
     if path is None:
         return _write_text(parts, sys.stdout, ",")
     name = Path(path).name.lower()
-    if name.endswith((".xlsm", ".npy", *OTHER_FORMATS)):
+    if name.endswith((".xlsm", ".npy", ".xlsx.gz", ".parquet.gz", *OTHER_FORMATS)):
         raise ValueError(f"Cannot write {path} in that format. Use .csv, .tsv, .xlsx or .parquet.")
     with atomic(path, inputs=inputs) as temporary:
         if is_parquet(path):
@@ -123,7 +123,7 @@ def _write_workbook(frames: Iterable[pd.DataFrame], path: Path) -> None:
     def cell(value: Any) -> Any:
         if value is None or _suits_a_cell(value):
             return value
-        text = _NOT_XML.sub(lambda match: ascii(match[0])[1:-1], str(value))
+        text = printable(value, _NOT_XML)
         if len(text) > CELL_CHARS:
             raise ValueError(f"A cell is too long for a workbook. {_ANY_SIZE}")
         made = WriteOnlyCell(sheet, text or None)

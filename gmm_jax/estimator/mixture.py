@@ -33,9 +33,9 @@ TOL, MAX_ITER = 1e-9, 2000
 # scikit-learn's tolerance is the gain of one EM step, and that of `fit` is the gain of a thousand.
 STEPS_IN_TOL = 1000
 PREVENTION = " Setting reg_covar keeps components from collapsing."
-# Advice in a fit's notes that names options which this class lacks.
+# Advice in a fit's notes and errors that names options which this class lacks.
 _OTHER_INTERFACES = re.compile(
-    r' with --drop ".*?" \(drop=\)| A prior prevents that\.|, unless it has a prior \(.*?\)'
+    r' with --drop( ".*?")? \(drop=\)| A prior prevents that\.|, unless it has a prior \(.*?\)'
 )
 
 
@@ -82,7 +82,13 @@ class GaussianMixture(DensityMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         warm = self.warm_start and hasattr(self, "means_")
-        return self._keep(self._solve(self._dataset(X, sample_weight, reset=not warm), warm))
+        data = self._dataset(X, sample_weight, reset=not warm)
+        try:
+            result = self._solve(data, warm)
+        except ValueError as error:
+            error.args = (_OTHER_INTERFACES.sub("", str(error)),)
+            raise
+        return self._keep(result)
 
     def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:
         return self.fit(X, y, sample_weight).predict(X)
@@ -233,7 +239,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
             message += f" Raise max_iter, or tol: it is {self.tol:g}, and scikit-learn's is 1e-3."
             warnings.warn(message, ConvergenceWarning, stacklevel=3)
         elif result.status in ("degenerate", "non_finite"):
-            # The cause is the last note.
+            # Notes on the data come before the cause.
             notes = _OTHER_INTERFACES.sub("", " ".join(result.notes[::-1]))
             message = f"The fit is {result.status}. {notes}{PREVENTION * result.collapsed}"
             warnings.warn(message, ConvergenceWarning, stacklevel=3)

@@ -47,11 +47,6 @@ def _step(
     return solver.step(model, (batches, average), stats)[1], stats.log_likelihood / weight
 
 
-def _variances(params: Params) -> Float[np.ndarray, "#components dims"]:
-    scales = np.asarray(params.scales)
-    return (scales**2).reshape(*scales.shape[:2], -1).sum(-1)
-
-
 def guard_for(params: Params, x: Float[np.ndarray, "rows dims"], before: Any) -> Columns:
     """A ridge too faint to move a sound mixture, which keeps a collapsing one finite.
 
@@ -59,13 +54,13 @@ def guard_for(params: Params, x: Float[np.ndarray, "rows dims"], before: Any) ->
     """
     some = x[:: len(x) // 64 + 1].astype(float)
     squares = (np.fmax.reduce(some) - np.fmin.reduce(some)) ** 2
-    guard = GUARD * _variances(params).min(0) if before is None else before
+    guard = GUARD * params.variances.min(0) if before is None else before
     return np.where(squares > 0, np.minimum(guard, GUARD * squares), guard)
 
 
 def collapsed(params: Params, guard: Columns) -> Bool[np.ndarray, "#components dims"]:
     """Where little but the guard is left."""
-    return _variances(params) < 100 * guard
+    return params.variances < 100 * guard
 
 
 @precision()
@@ -75,7 +70,7 @@ def revived(
 ) -> Params:  # fmt: skip
     """One wild row can stretch a component until it loses all its rows, for good. It is moved once
     a batch shows that another is two. One that has only faded may yet see its rows again."""
-    dead, variances = params.weights.argmin(), _variances(params)
+    dead, variances = params.weights.argmin(), params.variances
     if len(variances) == 1 or params.weights[dead] * seen > NO_ROWS * weights.mean():
         return params
     stretched = variances[dead] > STRETCH**2 * np.median(np.delete(variances, dead, 0), 0)

@@ -68,7 +68,7 @@ class Fit:
 
     @property
     def bic(self) -> float:
-        """−2ℓ + parameters × log N. Lower is better."""
+        """``deviance`` + parameters × log N. Lower is better."""
         return self.deviance + self.parameters * math.log(self.effective_rows)
 
     @property

@@ -67,7 +67,10 @@ def _shared_types(schemas: list[pa.Schema]) -> dict[str, pa.DataType]:
     """Types that hold every file's values, if the files differ."""
     if all(schema.equals(schemas[0]) for schema in schemas):
         return {}
-    return {f.name: f.type for f in pa.unify_schemas(schemas, promote_options="permissive")}
+    try:
+        return {f.name: f.type for f in pa.unify_schemas(schemas, promote_options="permissive")}
+    except pa.ArrowTypeError as error:
+        raise ValueError(f"The Parquet files disagree ({error}). Make them agree.") from None
 
 
 def _categories(schema: pa.Schema) -> set[str]:

@@ -77,8 +77,7 @@ class Starter:
         """The places and starts of these runs, less those that repeat an earlier start."""
         first, rows = pick(first, places), self._rows(places)
         # By the spread within the first start's groups, columns of mere noise count for less.
-        squares = (first.scales**2).reshape(*first.scales.shape[:3], -1).sum(-1)
-        units = np.sqrt((first.weights[..., None] * squares).sum(1, keepdims=True))
+        units = np.sqrt((first.weights[..., None] * first.variances).sum(1, keepdims=True))
         made, fresh = [first], np.ones((len(runs), len(places)), bool)
         for i, run in enumerate(runs):
             start = self._make(run, places, rows, units)
