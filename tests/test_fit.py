@@ -289,3 +289,37 @@ def test_a_total_that_fails_where_another_column_has_a_gap_is_kept():
     x = np.c_[FAITHFUL, FAITHFUL.sum(1), np.random.default_rng(0).normal(size=272)]
     x[:30, 2:] += np.c_[np.random.default_rng(1).normal(size=30), np.full(30, np.nan)]
     assert gj.fit(x, 1).parameters == 4 + 10
+
+
+@pytest.mark.parametrize(("span", "gaps"), [(1e5, 0), (3e7, 0), (3e6, 50)])
+def test_durations_are_found_between_far_wider_times(span, gaps):
+    rng = np.random.default_rng(0)
+    starts, long = rng.uniform(0, span, 600).round(3), np.arange(600) % 2
+    durations = 2 + 8 * long + 0.3 * rng.normal(size=600)
+    durations[:gaps] = np.nan
+    x = 1.7e9 + np.c_[starts, starts + durations]
+    fit, plain = gj.fit(x, 2), gj.fit(np.c_[starts, durations], 2)
+    assert fit.status == "converged"
+    assert fit.log_likelihood == pytest.approx(plain.log_likelihood, abs=0.01)
+    assert fit.score_samples(x).sum() == pytest.approx(plain.log_likelihood, abs=0.01)
+    assert gj.fit(x, init=fit.params, max_passes=0).bic == pytest.approx(fit.bic, abs=0.01)
+
+
+def test_a_small_part_that_comes_last_is_set_aside():
+    fee = np.random.default_rng(0).random(272) / 100
+    fit = gj.fit(np.c_[FAITHFUL, FAITHFUL[:, 1] + fee, fee], 1)
+    assert fit.notes == ('Column "x4" follows from other columns, so it does not guide the fit.',)
+
+
+def test_a_total_with_one_wrong_cell_is_named_as_the_cause():
+    x = np.c_[FAITHFUL, FAITHFUL.sum(1)]
+    x[7, 2] += 0.01
+    note = gj.select(x, [2], families=["diag", "full"]).best.notes[-1]
+    assert "1 of 2 families were ruled out" in note and '" follows from "' in note
+
+
+@pytest.mark.parametrize("saved", ["%.8g", "%.7f"])
+def test_a_total_saved_with_fewer_digits_is_still_set_aside(saved):
+    parts = np.random.default_rng(0).lognormal(3, 0.5, (272, 2))
+    x = np.char.mod(saved, np.c_[parts, parts.sum(1)]).astype(float)
+    assert '"x3" follows from other columns' in gj.fit(x, 1).notes[0]

@@ -1,29 +1,23 @@
 """Take out directions with no variance, and put them back afterwards."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 
+from gmm_jax.core.families import Family
 from gmm_jax.core.params import Params
 from gmm_jax.data import blocks, cluster
 from gmm_jax.data.checks import Dataset
+from gmm_jax.data.relations import NO_SLOPE, Proposal, propose
 from gmm_jax.data.sampling import Sample
-from gmm_jax.data.survey import Survey, survey
+from gmm_jax.data.shear import Shear, triangular
+from gmm_jax.data.survey import Survey
 
 CONSTANT_WIDTH = 1e-3
-# Complete rows beyond the number of columns, so that rounded values lie on no plane by chance.
-SPARE_ROWS = 6
-# A smaller slope, in standard deviations, is rounding.
-NO_SLOPE = 1e-6
-
-
-def triangular(a: Float[np.ndarray, "*stack dims more"]) -> Float[np.ndarray, "*stack dims dims"]:
-    """The Cholesky factor of a aᵀ, without forming it."""
-    lower = np.asarray(np.linalg.qr(a.mT, mode="r")).mT
-    return lower * np.sign(lower.diagonal(0, -2, -1))[..., None, :]
+# What a shear leaves of a thin column, as a share of its standard deviation. Any more, and k-means
+# would take what may be noise for a column like the others.
+SHEARED = 3e-2
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,111 +52,56 @@ class Flat:
         return replace(params, means=means, scales=scales)
 
 
-def find_flat(data: Dataset, sample: Sample, seen: Survey, collinear: bool) -> Flat | None:
-    """Constant columns, and with ``collinear`` those that others determine: of each such set, the
-    one with the most gaps, or else the last.
+def find_flat(
+    data: Dataset, sample: Sample, seen: Survey, family: Family
+) -> tuple[Flat | None, Shear | None]:
+    """Constant columns, and in a family with correlations those that others determine: of each such
+    set, the one with the most gaps, or else the last. Also a shear, if the rest need one.
 
     The sample proposes them, and every row must then agree.
     """
-    constant, flat, mean, slopes, allowed = _propose(data, sample, seen, collinear)
-    if not flat.any():
-        return None
-
-    columns = np.flatnonzero(flat)
-    squares, worst, telling = _misfit(data, mean, columns, slopes[columns])
-    holds = worst <= 8 * allowed[columns]
+    found = propose(data, sample, seen, family)
+    if not len(columns := np.flatnonzero(found.flat | (found.thin > 0))):
+        return None, None
+    squares, worst, telling = _misfit(data, found.mean, columns, found.slopes[columns])
+    holds = found.flat[columns] & (worst <= 8 * found.allowed[columns])
     for j in columns[holds & telling]:
-        name, inputs = data.table.listed(j), abs(slopes[j]) * seen.std > NO_SLOPE * seen.std[j]
+        name = data.table.listed(j)
+        inputs = np.flatnonzero(abs(found.slopes[j]) * seen.std > NO_SLOPE * seen.std[j])
         raise ValueError(
-            f"column {name} follows from {data.table.listed(np.flatnonzero(inputs))}, so a fit "
-            "would collapse, but it has values where they have gaps. Fill those gaps from it, or "
-            f"leave it out with --drop {name} (drop=)."
+            f"column {name} follows from {data.table.listed(inputs)}, so a fit would collapse, but "
+            "it has values where they have gaps. Fill those gaps from it, or leave it out with "
+            f"--drop {name} (drop=)."
         )
-    columns, squares = columns[holds], squares[holds]
-    kept = np.setdiff1d(np.arange(len(flat)), columns)
-    if not len(kept):
+    flat = _flat(data, seen, found, columns[holds], squares[holds]) if holds.any() else None
+    if not len(thin := columns[(found.thin[columns] > 0) & ~telling]):
+        return flat, None
+    kept = np.delete(np.arange(len(found.flat)), columns[holds])
+    taken = np.isin(kept, thin) * (1 - found.thin[kept] / SHEARED)
+    return flat, Shear(found.mean[kept], found.slopes[np.ix_(kept, kept)] * taken[:, None])
+
+
+def _flat(
+    data: Dataset, seen: Survey, found: Proposal, columns: np.ndarray, squares: np.ndarray
+) -> Flat:
+    if not len(kept := np.delete(np.arange(len(found.flat)), columns)):
         raise ValueError("all rows are equal: a mixture needs two or more distinct rows")
-    if not len(columns):
-        return None
-    observed, fixed = data.observed[columns], constant[columns]
-    widths = np.where(fixed, CONSTANT_WIDTH, 1e-5 * seen.std[columns])
-    widths = np.maximum(widths, np.sqrt(squares / observed))
+    observed, fixed = data.observed[columns], found.constant[columns]
+    residuals = np.sqrt(squares / observed)
+    widths = np.maximum(np.where(fixed, CONSTANT_WIDTH, 1e-5 * seen.std[columns]), residuals)
     fit = -(observed * np.log(2 * np.pi * widths**2) + squares / widths**2).sum() / 2
-    kinds = {"is constant": columns[fixed], "follows from other columns": columns[~fixed]}
-    notes = tuple(
-        f"Column {data.table.listed(j)} {kind}, so it does not guide the fit."
-        for kind, which in kinds.items()
-        for j in which
-    )
-    slopes = slopes[np.ix_(columns, kept)] if collinear else np.zeros((len(columns), len(kept)))
-    return Flat(kept, columns, mean, slopes, widths, float(fit), notes)
 
+    def note(j: int, residual: float) -> str:
+        kind = "is constant" if found.constant[j] else "follows from other columns"
+        said = f"Column {data.table.listed(j)} {kind}, so it does not guide the fit."
+        if residual <= found.rounding[j]:
+            return said
+        return f"{said} It strays by about {residual:.2g}: if that matters, use the difference."
 
-class _Proposal(NamedTuple):
-    """For each column, as in `Flat`. ``allowed`` is the residual that rounding could explain."""
-
-    constant: Bool[np.ndarray, " dims"]
-    flat: Bool[np.ndarray, " dims"]
-    mean: Float[np.ndarray, " dims"]
-    slopes: Float[np.ndarray, "dims #dims"]
-    allowed: Float[np.ndarray, " dims"]
-
-
-def _propose(data: Dataset, sample: Sample, seen: Survey, collinear: bool) -> _Proposal:
-    rounding = 2 * np.finfo(data.values.dtype).eps * (np.abs(seen.mean) + seen.std)
-    level = np.isinf(seen.grain)
-    constant = level | (seen.std <= rounding / 4)
-    rounding[level] = 2 * np.finfo(data.values.dtype).eps * np.abs(seen.mean[level])
-    flat, mean, allowed = constant.copy(), seen.mean.copy(), rounding.copy()
-    slopes = np.zeros((len(flat), len(flat) * collinear))
-    for full, eligible, first in _without_gaps(data, sample, seen, ~constant & collinear):
-        for j, basis, fitted, miss in _nearly_determined(full, eligible, first, flat):
-            slope = fitted * full.std[j] / full.std[basis]
-            allowed[j] += np.abs(slope) @ rounding[basis] + 1e-6 * seen.spread[j]
-            if miss * full.std[j] <= allowed[j]:
-                flat[j] = True
-                slopes[j, basis] = slope * ((abs(fitted) > NO_SLOPE) | (data.absent[basis] == 0))
-                mean[j] = full.mean[j] + slopes[j] @ (mean - full.mean)
-    return _Proposal(constant, flat, mean, slopes, allowed)
-
-
-def _without_gaps(
-    data: Dataset, sample: Sample, seen: Survey, varied: np.ndarray
-) -> Iterator[tuple[Survey, Int[np.ndarray, " columns"], int]]:
-    """Rows, columns that they all fill, and how many of those were looked at before.
-
-    First come the complete columns, and then as many more as leave enough complete rows.
-    """
-    whole = np.flatnonzero(varied & (data.absent == 0))
-    if 0 < len(whole) < len(seen.z) - 1:
-        yield seen, whole, 0
-    if len(whole) == varied.sum():
-        return
-    order = np.flatnonzero(varied)[np.argsort(data.absent[varied], kind="stable")]
-    filled = np.logical_and.accumulate(~np.isnan(sample.x.T[order]))
-    count = np.count_nonzero(filled.sum(1) > np.arange(len(order)) + SPARE_ROWS)
-    if count > len(whole):
-        full = survey(sample.x[filled[count - 1]], sample.weights[filled[count - 1]])
-        usable = (np.isfinite(full.grain) & full.in_range)[order[:count]]
-        if usable.any():
-            yield full, order[:count][usable], int(usable[: len(whole)].sum())
-
-
-def _nearly_determined(
-    seen: Survey, eligible: np.ndarray, first: int, flat: np.ndarray
-) -> Iterator[tuple[int, np.ndarray, np.ndarray, Any]]:
-    """From the ``first`` of ``eligible`` on, yield a column, those before it that are not
-    ``flat``, its slopes and its misfit."""
-    correlation = seen.correlation()[np.ix_(eligible, eligible)]
-    pivots = np.linalg.cholesky(correlation + 1e-10 * np.eye(len(eligible))).diagonal()
-    if (pivots[first:] > 1e-3).all():
-        return
-    # The correlations have lost half of the digits, and R has not.
-    r: Any = np.linalg.qr(seen.z[:, eligible] * np.sqrt(seen.share)[:, None], mode="r")
-    for at in first + np.flatnonzero(pivots[first:] <= 1e-3):
-        basis = np.flatnonzero(~flat[eligible[:at]])
-        fitted = np.linalg.lstsq(r[:, basis], r[:, at])[0]
-        yield eligible[at], eligible[basis], fitted, np.linalg.norm(r[:, at] - r[:, basis] @ fitted)
+    slopes = np.zeros((len(columns), len(kept)))
+    slopes = slopes if fixed.all() else found.slopes[np.ix_(columns, kept)]
+    notes = tuple(map(note, columns, residuals))
+    return Flat(kept, columns, found.mean, slopes, widths, float(fit), notes)
 
 
 def _misfit(

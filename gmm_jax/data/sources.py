@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from gmm_jax.core.device import chosen, devices, on_cpu
 from gmm_jax.core.estep import Rows
 from gmm_jax.data import blocks, cluster, limits
+from gmm_jax.data.shear import Shear
 from gmm_jax.data.tiles import tile_order, tile_rows
 
 Block = tuple[Rows, ...]
@@ -113,8 +114,9 @@ class Source:
         gaps: bool,
         shared: bool = True,
         tiled: bool = False,
+        shear: Shear | None = None,
     ) -> None:
-        self.values, self.weights, self.labels = values, weights, labels
+        self.values, self.weights, self.labels, self.shear = values, weights, labels, shear
         self.kept, self.shift, self.scale, self.dtype, self.gaps = kept, shift, scale, dtype, gaps
         self.distributed = shared and jax.process_count() > 1
         own = cluster.own_rows(len(values)) if shared else range(len(values))
@@ -181,6 +183,7 @@ class Source:
 
     def _read(self, span: slice) -> tuple[np.ndarray, Any, Any]:
         x = np.asarray(self.values[span])[:, self.kept]
+        x = x if self.shear is None else self.shear.rows(x)
         weights = None if self.weights is None else self.weights[span]
         if weights is not None and not weights.all():
             # Weight 0 must silence a row however wild it is, and 0 × inf would not.

@@ -1,5 +1,6 @@
 """Location, scale and grain of each column. Leading axes are separate data sets."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -42,6 +43,19 @@ class Survey(NamedTuple):
         free = self.std**2 * unexplained
         within = np.minimum(self.spread**2, free)
         return GUARD * within, np.maximum(GUARD * within, np.minimum(self.grain**2 / 6, free / 4))
+
+
+def decimal_step(cells: Float[np.ndarray, " rows"]) -> float:
+    """What the first values are rounded to, if that is in up to nine decimals, or else ∞.
+
+    Far-flung values may have no gap so small.
+    """
+    cells = cells[~np.isnan(cells)][:32]
+    for decimals in range(10):
+        if np.allclose(cells.round(decimals), cells, 1e-15, 0):
+            units = ((cells - cells[0]) * 10**decimals).round().tolist()
+            return math.gcd(*map(int, units)) / 10**decimals or np.inf
+    return np.inf
 
 
 def survey(

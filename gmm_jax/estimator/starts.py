@@ -43,7 +43,7 @@ def init_options(model: Any, data: Dataset, seed: int, ridge: float | None) -> d
     else:
         # What is not given comes from the rows nearest each mean, so that the parts agree.
         means, z = checked("means_init", means, (k, dims)), scaling.z[None]
-        centres = ((means[:, scaling.kept] - scaling.shift) / scaling.scale)[None]
+        centres = scaling.locate(means)[None]
         shares = problem.ground.sample.weights[None]
         points = starts.around(z, shares, centres, family.layout, scaling.floor)
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from gmm_jax.core import density
 from gmm_jax.core.params import Params
@@ -82,7 +82,7 @@ def to_fit(problem: Problem, outcome: Outcome, run: int, solver: str, ordered: b
 def _notes(
     problem: Problem, raw: Params, params: Params, status: str, collapsed: bool
 ) -> list[str]:
-    """``raw`` is ``params`` in standardised units, and in any order. A cause of failure is last."""
+    """``raw`` is ``params`` in standardised units, and in any order."""
     ground, data, flat = problem.ground, problem.ground.data, problem.ground.scaling.flat
     notes = [*data.notes, *(flat.notes if flat else ())]
     cause = _explain_collapse(problem, raw) if collapsed else ""
@@ -122,6 +122,13 @@ def _under_the_step(problem: Problem, params: Params) -> list[str]:
     ]
 
 
+def _bound_together(params: Params, large: Bool[np.ndarray, " components"]) -> np.ndarray:
+    """Columns that vary within one of the ``large`` components, but not apart from each other."""
+    tightness = column_precisions(params) * params.variances * large[:, None]
+    tight = tightness[tightness.max(1).argmax()]
+    return np.flatnonzero((tight.max() > 1e6) & (tight > tight.max() / 1e4))
+
+
 def _explain_collapse(problem: Problem, params: Params) -> str:
     """The cause of a degenerate fit, and what to try. ``params`` are in standardised units."""
     ground, head = problem.ground, "No sound fit was found: a component collapsed"
@@ -134,6 +141,13 @@ def _explain_collapse(problem: Problem, params: Params) -> str:
     if (spike := ground.spike) and spike.column == column and thinness.max() > 0.5:
         name = data.table.listed(column)
         return f"A component collapsed on to one value of column {name}. A prior prevents that."
+    if len(bound := kept[_bound_together(params, rows > max(rows.sum() / 10, 5 * needed))]) > 1:
+        name = data.table.listed(bound[-1])
+        return (
+            f"{head} on to rows in which column {name} follows from "
+            f"{data.table.listed(bound[:-1])}. Correct any rows that break that rule, or leave "
+            f"it out with --drop {name} (drop=)."
+        )
     cells = ground.sample.x[:, column]
     distinct = len(np.unique(cells[~np.isnan(cells)]))
     if thinness.max() > 0.5 and distinct <= max(20, len(cells) // 10):

@@ -46,6 +46,7 @@ class Ground:
             gaps=gaps,
             shared=shared,
             tiled=self.tiled,
+            shear=s.shear,
         )
 
     @cached_property

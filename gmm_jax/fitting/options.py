@@ -69,7 +69,7 @@ def conjugate(
     strength = given("mean_strength", 1 if variational else 0.01, 0, True)
     dof = given("dof", dims if variational else dims + 2, 0 if diagonal else dims - 1, True)
 
-    mean = scaling.shift if prior.mean is None else _given_mean(prior.mean, scaling)
+    mean = np.zeros(dims) if prior.mean is None else _given_mean(prior.mean, scaling)
     if prior.covariance is None:
         z, rows = scaling.z, max(weights.sum(), len(weights), 2)
         weighted = z * (weights / weights.sum() * rows / (rows - 1))[:, None]
@@ -93,16 +93,16 @@ def conjugate(
             alpha - 1,
             dof + (2 if diagonal else dims + 1) + (k if layout == "shared" else 1),
         )
-    fields = present, scatter, dof, (mean - scaling.shift) / scale, strength, alpha
+    fields = present, scatter, dof, mean, strength, alpha
     return Penalty(*(np.asarray(a, float) for a in fields))
 
 
 def _given_mean(mean: Any, scaling: Scaling) -> np.ndarray:
-    """In the columns that are not set aside."""
+    """In standardised units."""
     mean, dims = np.asarray(mean, float), len(scaling.flat.mean if scaling.flat else scaling.scale)
     if mean.shape not in [(), (dims,)] or not np.isfinite(mean).all():
         raise ValueError(f"the prior's mean must be {dims} finite numbers")
-    return np.broadcast_to(mean, dims)[scaling.kept]
+    return scaling.locate(np.broadcast_to(mean, dims))
 
 
 def fixed_parts(fixed: Any, k: int, family: Family) -> Fixed:

@@ -93,6 +93,12 @@ def best_of(fits: Sequence[Fit], scores: Sequence[float], criterion: str) -> Fit
     larger = [fit for fit in fits if fit.family == best.family and fit.k > best.k]
     if best.sound and larger and larger[0].status == "degenerate":
         note += f" K = {larger[0].k} was ruled out, and may be the better. {larger[0].notes[-1]}"
+    alike = [fit for fit in fits if fit.k == best.k]
+    lost = [fit for fit in alike if fit.status == "degenerate"]
+    if best.sound and 2 * len(lost) >= len(alike) and lost[-1].notes[-1] not in note:
+        note += (
+            f" At this K, {len(lost)} of {len(alike)} families were ruled out. {lost[-1].notes[-1]}"
+        )
     if any(fit.status == "interrupted" for fit in fits):
         best, note = replace(best, status="interrupted"), f"{note} Not every model was finished."
     return replace(best, notes=(*best.notes, note))

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from gmm_jax.core.params import Params
-from gmm_jax.data.flat import triangular
+from gmm_jax.data.shear import triangular
 from gmm_jax.fitting.whitening import ByRow
 
 Shares = Float[np.ndarray, " rows"]
