@@ -281,7 +281,7 @@ def test_of_a_total_and_its_parts_the_gappiest_is_set_aside(gaps, aside):
 def test_a_total_that_alone_speaks_for_some_gaps_is_refused():
     x = np.c_[FAITHFUL, FAITHFUL.sum(1), np.random.default_rng(0).normal(size=272)]
     x[0, 0] = x[1, 2] = x[5:, 3] = np.nan
-    with pytest.raises(ValueError, match=r'"x3" follows from "x1", "x2", so .* --drop "x3"'):
+    with pytest.raises(ValueError, match=r'"x3" follows from "x1", "x2", which .* --drop "x3"'):
         gj.select(x)
 
 
@@ -322,4 +322,10 @@ def test_a_total_with_one_wrong_cell_is_named_as_the_cause():
 def test_a_total_saved_with_fewer_digits_is_still_set_aside(saved):
     parts = np.random.default_rng(0).lognormal(3, 0.5, (272, 2))
     x = np.char.mod(saved, np.c_[parts, parts.sum(1)]).astype(float)
+    assert '"x3" follows from other columns' in gj.fit(x, 1).notes[0]
+
+
+def test_the_rounding_of_a_float32_total_is_not_taken_for_a_signal():
+    x = (np.random.default_rng(0).normal(size=(272, 2)) * 1000).round(2).astype("f4")
+    x = np.c_[x, x.sum(1)].astype(float).round(6)
     assert '"x3" follows from other columns' in gj.fit(x, 1).notes[0]

@@ -67,10 +67,10 @@ def find_flat(
     holds = found.flat[columns] & (worst <= 8 * found.allowed[columns])
     for j in columns[holds & telling]:
         name = data.table.listed(j)
-        inputs = np.flatnonzero(abs(found.slopes[j]) * seen.std > NO_SLOPE * seen.std[j])
+        inputs = np.flatnonzero(abs(found.slopes[j]) * seen.std > 100 * NO_SLOPE * seen.std[j])
         raise ValueError(
-            f"column {name} follows from {data.table.listed(inputs)}, so a fit would collapse, but "
-            "it has values where they have gaps. Fill those gaps from it, or leave it out with "
+            f"column {name} follows from {data.table.listed(inputs)}, which spoils a fit, but it "
+            "has values where they have gaps. Fill those gaps from it, or leave it out with "
             f"--drop {name} (drop=)."
         )
     flat = _flat(data, seen, found, columns[holds], squares[holds]) if holds.any() else None

@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float, Int
 from gmm_jax.core.families import Family
 from gmm_jax.data.checks import Dataset
 from gmm_jax.data.sampling import Sample
-from gmm_jax.data.survey import Survey, decimal_step, survey
+from gmm_jax.data.survey import Survey, clock_step, survey
 
 # Complete rows beyond the number of columns, so that rounded values lie on no plane by chance.
 SPARE_ROWS = 6
@@ -50,24 +50,20 @@ def propose(data: Dataset, sample: Sample, seen: Survey, family: Family) -> Prop
     for full, eligible, first in _without_gaps(data, sample, seen, ~constant & collinear):
         for j, basis, fitted, miss in _nearly_determined(full, eligible, first, flat):
             slope = fitted * full.std[j] / full.std[basis]
+            matters = abs(fitted) > max(NO_SLOPE, 30 * miss)
             rounding[j] += np.abs(slope) @ ulps[basis] + 1e-12 * seen.std[j]
             residual, digits = miss * full.std[j], 1e-6 * seen.spread[j]
             if shears and rounding[j] < residual <= rounding[j] + digits:
-                inputs = abs(fitted) > NO_SLOPE
-                lost = _last_digits(sample.x[:, [j, *basis[inputs]]]) @ [1, *abs(slope[inputs])]
-                digits = min(digits, 10 * lost)
+                steps = [*map(clock_step, sample.x.T[[j, *basis[matters]]])]
+                digits = min(digits, 10 * np.dot(steps, [1, *abs(slope[matters])]))
             allowed[j] = rounding[j] + digits
             flat[j] = residual <= allowed[j]
-            thin[j] = miss if shears and miss < THIN and not flat[j] else 0
-            matters = abs(fitted) > max(NO_SLOPE, 10 * thin[j])
+            # One far row or cluster makes any columns look thin beside their variance.
+            narrow = not flat[j] and residual < THIN * seen.spread[j]
+            thin[j] = miss if shears and narrow and miss < THIN else 0
             slopes[j, basis] = slope * (matters | (data.absent[basis] == 0))
             mean[j] = full.mean[j] + slopes[j] @ (mean - full.mean) if flat[j] else mean[j]
     return Proposal(constant, flat, thin, mean, slopes, rounding, allowed)
-
-
-def _last_digits(x: Float[np.ndarray, "rows dims"]) -> Float[np.ndarray, " dims"]:
-    """The steps of each column's largest values, which are the coarsest if digits were counted."""
-    return np.array([decimal_step(np.unique(abs(cells))[::-1]) for cells in x.T])
 
 
 def _without_gaps(

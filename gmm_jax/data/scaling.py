@@ -13,7 +13,7 @@ from gmm_jax.data.flat import Flat, find_flat
 from gmm_jax.data.relations import THIN
 from gmm_jax.data.sampling import Sample
 from gmm_jax.data.shear import Shear, triangular
-from gmm_jax.data.survey import Columns, Survey, decimal_step, survey
+from gmm_jax.data.survey import Columns, Survey, clock_step, survey
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,7 +110,7 @@ def choose(data: Dataset, sample: Sample, family: Family, flatten: bool) -> Scal
     x = sample.x if flat is None else sample.x[:, flat.kept]
     seen = seen if flat is None else survey(x, sample.weights)
     if shear is not None:
-        grain = np.minimum(seen.grain, [*map(decimal_step, x.T)])
+        grain = np.minimum(seen.grain, [*map(clock_step, x.T)])
         sheared = survey(shear.rows(x), sample.weights)._replace(grain=grain)
         # Along a chain of thin columns, as in smooth curves, it can make matters worse.
         helps = sheared.unexplained(correlated).min() > THIN**2

@@ -45,13 +45,15 @@ class Survey(NamedTuple):
         return GUARD * within, np.maximum(GUARD * within, np.minimum(self.grain**2 / 6, free / 4))
 
 
-def decimal_step(cells: Float[np.ndarray, " rows"]) -> float:
-    """What the first values are rounded to, if that is in up to nine decimals, or else ∞.
+def clock_step(cells: Float[np.ndarray, " rows"]) -> float:
+    """What values such as times since 1970 are rounded to, though no two may be so close.
 
-    Far-flung values may have no gap so small.
+    Any others give ∞: they may have been rescaled, and have more digits than precision.
     """
     cells = cells[~np.isnan(cells)][:32]
-    for decimals in range(10):
+    if not cells.min() > max(1e8, np.ptp(cells)):
+        return np.inf
+    for decimals in range(7):
         if np.allclose(cells.round(decimals), cells, 1e-15, 0):
             units = ((cells - cells[0]) * 10**decimals).round().tolist()
             return math.gcd(*map(int, units)) / 10**decimals or np.inf

@@ -11,8 +11,8 @@ from gmm_jax.data.tables import Table
 from gmm_jax.fitting.whitening import widths_apart
 
 FEW_VALUES = 6
-# In standard deviations. Among many rows, a column is searched only if it has a value so far out.
-FAR, MANY_ROWS = 4.5, 100
+# In standard deviations.
+FAR = 4.5
 MOST_NOTES = 5
 # Beyond it, a mixture is a density, and nobody reads its components as clusters.
 MOST_CLUSTERS = 16
@@ -38,7 +38,7 @@ def coarse_notes(table: Table, x: Float[np.ndarray, "rows dims"], whole: bool) -
 def far_value_notes(table: Table, sample: Sample, scaling: Scaling) -> list[str]:
     squares, weights, notes = scaling.z.T**2, sample.weights, []
     far = squares.max(1) > FAR**2 * (squares @ weights) / weights.sum()
-    for j in scaling.columns[far | (len(weights) < MANY_ROWS)]:
+    for j in scaling.columns[far]:
         filled = ~np.isnan(sample.x[:, j])
         if (value := _far_value(sample.x[filled, j], weights[filled])) is not None:
             notes.append(
@@ -54,8 +54,6 @@ def _far_value(
 ) -> float | None:
     """The farthest, if a few at either end lie farther from the rest than the rest is wide."""
     values, places = np.unique(cells, return_inverse=True)
-    if len(values) <= FEW_VALUES:
-        return None
     running = np.cumsum(np.bincount(places, weights))
     few = max(running[-1] / 100, 3.5 * weights.min())
     low, high = np.searchsorted(running, [few, running[-1] - few])

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
 from gmm_jax.core import density
 from gmm_jax.core.params import Params
@@ -122,9 +122,12 @@ def _under_the_step(problem: Problem, params: Params) -> list[str]:
     ]
 
 
-def _bound_together(params: Params, large: Bool[np.ndarray, " components"]) -> np.ndarray:
-    """Columns that vary within one of the ``large`` components, but not apart from each other."""
-    tightness = column_precisions(params) * params.variances * large[:, None]
+def _bound_together(problem: Problem, params: Params) -> np.ndarray:
+    """Columns that vary within a large, collapsed component, but not apart from each other."""
+    tightness, rows = column_precisions(params) * params.variances, problem.ground.data.count
+    large = params.weights > max(0.1, 5 * fewest_rows(problem.family, problem.dims) / rows)
+    fallen = ((_thinness(problem, params) > 0.5) | (tightness > 1e13)).any(1)
+    tightness = tightness * (large & fallen)[:, None]
     tight = tightness[tightness.max(1).argmax()]
     return np.flatnonzero((tight.max() > 1e6) & (tight > tight.max() / 1e4))
 
@@ -141,7 +144,7 @@ def _explain_collapse(problem: Problem, params: Params) -> str:
     if (spike := ground.spike) and spike.column == column and thinness.max() > 0.5:
         name = data.table.listed(column)
         return f"A component collapsed on to one value of column {name}. A prior prevents that."
-    if len(bound := kept[_bound_together(params, rows > max(rows.sum() / 10, 5 * needed))]) > 1:
+    if len(bound := kept[_bound_together(problem, params)]) > 1:
         name = data.table.listed(bound[-1])
         return (
             f"{head} on to rows in which column {name} follows from "
