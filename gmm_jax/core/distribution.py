@@ -38,8 +38,10 @@ def sample(
         scale = scales[label % len(scales)]
         return params.means[label] + (scale * z if scale.ndim == 1 else (scale * z).sum(-1))
 
-    # In batches, so that no array of n matrices is ever held.
-    return lax.map(place, (labels, noise), batch_size=max(2**20 // scales[0].size, 1)), labels
+    # In batches, so that no array of n matrices is ever held. With only one, XLA would make each
+    # normal number again for every column that it goes into.
+    rows = max(min(2**20 // scales[0].size, n // 2), 1)
+    return lax.map(place, (labels, noise), batch_size=rows), labels
 
 
 def _positions(params: Params, columns: Any) -> tuple[int, ...]:
