@@ -486,3 +486,10 @@ def test_partition_keys_keep_their_leading_zeros(tmp_path):
     frame.to_parquet(tmp_path / "parts", partition_cols=["code", "year"])
     kept = read_table(tmp_path / "parts", keep=["code", "year"]).extras
     assert (set(kept["code"]), set(kept["year"])) == ({"007", "7"}, {2020})
+
+
+def test_parquet_files_that_disagree_on_a_column_name_it(tmp_path):
+    for i, cells in enumerate([[1.5], ["word"]]):
+        pd.DataFrame({"size": cells}).to_parquet(tmp_path / f"{i}.parquet")
+    with pytest.raises(ValueError, match=r"files disagree .*size"):
+        read_table(tmp_path)

@@ -50,9 +50,10 @@ def clock_step(cells: Float[np.ndarray, " rows"]) -> float:
 
     Any others give ∞: they may have been rescaled, and have more digits than precision.
     """
-    cells = cells[~np.isnan(cells)][:32]
-    if not cells.min() > max(1e8, np.ptp(cells)):
+    cells = cells[~np.isnan(cells)]
+    if not (len(cells) and cells.min() > max(1e8, np.ptp(cells))):
         return np.inf
+    cells = cells[:: len(cells) // 32 + 1]
     for decimals in range(7):
         if np.allclose(cells.round(decimals), cells, 1e-15, 0):
             units = ((cells - cells[0]) * 10**decimals).round().tolist()
