@@ -13,12 +13,14 @@ from jaxtyping import Float
 
 from gmm_jax.core import density
 from gmm_jax.core.families import FAMILIES, family_code, family_named
+from gmm_jax.core.planning import Shape
 from gmm_jax.data import checks, limits, sampling
 from gmm_jax.data.tables import Table
 from gmm_jax.engine.checkpoint import Checkpoint
 from gmm_jax.engine.driver import Watch
 from gmm_jax.engine.progress import Progress
-from gmm_jax.engine.tasks import Budget
+from gmm_jax.engine.runtime import pick
+from gmm_jax.engine.tasks import Budget, with_spare_slots
 from gmm_jax.fitting.ground import SAMPLE_ROWS
 from gmm_jax.fitting.options import Prior
 from gmm_jax.fitting.result import Fit
@@ -179,6 +181,9 @@ def _cross_validated(
 
 
 def _row_scores(fit: Fit, table: Table, slots: int) -> np.ndarray:
+    """`density.certainty`, with the components padded so that one program serves every K."""
     if not np.isfinite(fit.log_likelihood):
         return np.full((len(table.values), 2), np.nan)
-    return score(density.certainty, fit.params, table, slots)
+    layout = "diagonal" if fit.params.scales.ndim == 2 else "full"
+    params = with_spare_slots(pick(fit.params, None), Shape(slots, len(fit.columns), layout))
+    return score(density.certainty, pick(params, 0), table)

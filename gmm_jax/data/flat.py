@@ -65,7 +65,8 @@ def find_flat(
         return None, None
     squares, worst, telling = _misfit(data, found.mean, columns, found.slopes[columns])
     holds = found.flat[columns] & (worst <= 8 * found.allowed[columns])
-    for j in columns[holds & telling]:
+    if (holds & telling).any():
+        j = columns[holds & telling][0]
         name = data.table.listed(j)
         inputs = np.flatnonzero(abs(found.slopes[j]) * seen.std > 100 * NO_SLOPE * seen.std[j])
         raise ValueError(
@@ -73,19 +74,19 @@ def find_flat(
             "has values where they have gaps. Fill those gaps from it, or leave it out with "
             f"--drop {name} (drop=)."
         )
-    flat = _flat(data, seen, found, columns[holds], squares[holds]) if holds.any() else None
+    if not len(kept := np.delete(np.arange(len(found.flat)), columns[holds])):
+        raise ValueError("all rows are equal: a mixture needs two or more distinct rows")
+    flat = _flat(data, seen, found, kept, columns[holds], squares[holds]) if holds.any() else None
     if not len(thin := columns[(found.thin[columns] > 0) & ~telling]):
         return flat, None
-    kept = np.delete(np.arange(len(found.flat)), columns[holds])
     taken = np.isin(kept, thin) * (1 - found.thin[kept] / SHEARED)
     return flat, Shear(found.mean[kept], found.slopes[np.ix_(kept, kept)] * taken[:, None])
 
 
 def _flat(
-    data: Dataset, seen: Survey, found: Proposal, columns: np.ndarray, squares: np.ndarray
-) -> Flat:
-    if not len(kept := np.delete(np.arange(len(found.flat)), columns)):
-        raise ValueError("all rows are equal: a mixture needs two or more distinct rows")
+    data: Dataset, seen: Survey, found: Proposal, kept: np.ndarray, columns: np.ndarray,
+    squares: np.ndarray,
+) -> Flat:  # fmt: skip
     observed, fixed = data.observed[columns], found.constant[columns]
     residuals = np.sqrt(squares / observed)
     widths = np.maximum(np.where(fixed, CONSTANT_WIDTH, 1e-5 * seen.std[columns]), residuals)

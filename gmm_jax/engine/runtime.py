@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
@@ -95,6 +95,17 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(max(cores(), 2), "gmm-jax")
 
 
+def _submit(work: Callable[[], None]) -> Future[None]:
+    """Begin ``work`` on a thread of the pool, with this thread's device and our settings."""
+    device = chosen()
+
+    def as_here() -> None:
+        with jax.default_device(device), _own_settings():
+            work()
+
+    return _pool().submit(as_here)
+
+
 def spread(work: Callable[[Any], T], jobs: Sequence[Any], threads: int) -> list[T]:
     """``[work(job) for job in jobs]`` on several threads, this one among them, which
     must be inside `precision`.
@@ -102,7 +113,7 @@ def spread(work: Callable[[Any], T], jobs: Sequence[Any], threads: int) -> list[
     After an error or Ctrl-C no further job begins, and those under way finish first.
     """
     results: list[Any] = [None] * len(jobs)
-    queue, stop, device = iter(range(len(jobs))), threading.Event(), chosen()
+    queue, stop = iter(range(len(jobs))), threading.Event()
 
     def drain() -> None:
         try:
@@ -114,11 +125,7 @@ def spread(work: Callable[[Any], T], jobs: Sequence[Any], threads: int) -> list[
             stop.set()
             raise
 
-    def helping() -> None:
-        with jax.default_device(device), _own_settings():
-            drain()
-
-    helpers = [_pool().submit(helping) for _ in range(min(threads, len(jobs)) - 1)]
+    helpers = [_submit(drain) for _ in range(min(threads, len(jobs)) - 1)]
     try:
         drain()
     finally:
@@ -140,14 +147,13 @@ def if_slow(work: Callable[[], Any]) -> Iterator[None]:
     The block is then most likely compiling, which leaves cores idle. No result may depend on
     ``work``, which may outlast the block, and whose errors are dropped.
     """
-    done, device = threading.Event(), chosen()
+    done = threading.Event()
 
     def waiting() -> None:
         if not done.wait(MOMENT):
-            with jax.default_device(device), _own_settings():
-                work()
+            work()
 
-    _pool().submit(waiting)
+    _submit(waiting)
     try:
         yield
     finally:

@@ -14,10 +14,9 @@ from gmm_jax.core.params import Params
 from gmm_jax.core.penalty import Penalty
 from gmm_jax.core.planning import Shape
 from gmm_jax.data.checks import check
-from gmm_jax.data.names import distinct
 from gmm_jax.data.sources import Source
 from gmm_jax.data.survey import GUARD, Columns
-from gmm_jax.data.tables import Table
+from gmm_jax.data.tables import read_table
 from gmm_jax.engine.compiling import program
 from gmm_jax.engine.placement import placed
 from gmm_jax.engine.runtime import pick, precision, widest
@@ -76,7 +75,7 @@ def revived(
     stretched = variances[dead] > STRETCH**2 * np.median(np.delete(variances, dead, 0), 0)
     if not stretched.any() or len(x) < TELLING_ROWS or np.isnan(x[weights > 0]).all(0).any():
         return params
-    batch = check(Table(x, distinct([""] * x.shape[1])), weights / weights.mean())
+    batch = check(read_table(x), weights / weights.mean())
     problem = Problem.of(batch, len(variances), family, ridge=0)
     moves = Moves(problem, pick(problem.given(params), 0), np.random.default_rng(0))
     richest = moves.splits.gain.max(1).argmax()
@@ -93,7 +92,7 @@ def update(
     x: Float[np.ndarray, "rows dims"],
     weights: Float[np.ndarray, " rows"],
     seen: float,
-    ridge: float | Columns = 0,
+    ridge: float | Columns,
 ) -> tuple[Params, float]:
     """The parameters after the batch, and its log-likelihood a row before.
 

@@ -20,8 +20,7 @@ from gmm_jax.data.sources import by_gaps, most_gaps, padded
 from gmm_jax.data.tables import Table
 from gmm_jax.engine.compiling import Style, program
 from gmm_jax.engine.placement import placed
-from gmm_jax.engine.runtime import cores, pick, precision, spread, widest
-from gmm_jax.engine.tasks import with_spare_slots
+from gmm_jax.engine.runtime import cores, precision, spread, widest
 
 BLOCK_CELLS = 2**19
 
@@ -43,15 +42,8 @@ def _lifted_reach(params: Params) -> float:
 
 
 @precision()
-def score(answer: Callable[..., Any], params: Params, table: Table, slots: int = 0) -> np.ndarray:
-    """One of the functions of `density`, for every row of the table.
-
-    With the components padded to ``slots``, one program serves every K up to that.
-    """
-    if slots:
-        layout = "diagonal" if params.scales.ndim == 2 else "full"
-        shape = Shape(slots, params.means.shape[1], layout)
-        params = pick(with_spare_slots(pick(params, None), shape), 0)
+def score(answer: Callable[..., Any], params: Params, table: Table) -> np.ndarray:
+    """One of the functions of `density`, for every row of the table."""
     seconds = Shape.of(params).seconds(len(table.values)) / cores()
     with placed(seconds):
         return _score(answer, params, table)
