@@ -1,14 +1,17 @@
 """`select`: choose the number of components and the covariance family."""
 
+__lazy_modules__ = ["pandas"]
+
 import math
 import numbers
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Float
 
 from gmm_jax.core import density
@@ -28,9 +31,6 @@ from gmm_jax.fitting.scoring import score
 from gmm_jax.fitting.search.choice import USUAL_KS, best_of, fit_grid
 from gmm_jax.fitting.unseen import with_unseen_noted
 
-if TYPE_CHECKING:
-    import pandas as pd
-
 CRITERIA = ("bic", "icl", "aic", "cv")
 FOLDS = 5
 
@@ -45,9 +45,8 @@ class Selection:
     scores: dict[str, list[float]]
 
     @cached_property
-    def table(self) -> "pd.DataFrame":
+    def table(self) -> pd.DataFrame:
         """One row a model, in the order of ``fits``."""
-        import pandas as pd
 
         def column(name: str) -> list[Any]:
             return [getattr(fit, name) for fit in self.fits]

@@ -31,7 +31,9 @@ def test_shuffled_groups_of_any_size_and_units_get_their_closed_form():
         assert (fit.status, fit.rows, fit.columns) == ("converged", counts.sum(), ("u", "v"))
         np.testing.assert_allclose(fit.params.means, means, rtol=1e-9)
         np.testing.assert_allclose(fit.params.covariances, covariances, rtol=1e-6)
-        within = map(lambda p, m, c: multivariate_normal(m, c).logpdf(p), pair, means, covariances)
+        within = [
+            multivariate_normal.logpdf(*a) for a in zip(pair, means, covariances, strict=True)
+        ]
         total = sum(map(np.sum, within)) + counts @ np.log(counts / counts.sum())
         assert fit.log_likelihood == pytest.approx(total)
         assert fit.trace.objective[-1] == pytest.approx(total / fit.rows)

@@ -69,11 +69,8 @@ def measure(
             if (run := make(x, start, family)) is None:
                 continue
             seconds, theirs = run(FEW)
-        except ImportError:
-            row[name.split("/")[0]] = "absent"
-            continue
-        except (RuntimeError, ValueError):
-            row[name.split("/")[0]] = "fails"
+        except (ImportError, RuntimeError, ValueError) as error:
+            row[name.split("/")[0]] = "absent" if isinstance(error, ImportError) else "fails"
             continue
         if not abs(theirs() - score()) < (1e-6 if dtype == "float64" else 1e-3) * max(
             abs(score()), 1

@@ -76,9 +76,6 @@ def gmmx(x: Matrix, start: gj.Params, family: str) -> Runner | None:
     # It takes float32 only, and holds arrays of rows × components × columns.
     if family not in ("full", "diag") or x.itemsize != 4 or x.nbytes * len(start.weights) > 2e9:
         return None
-    if family == "full" and x.shape[1] > 64 and jax.__version__.startswith("0.10."):
-        # Its batched LAPACK calls deadlock this version at that size.
-        return None
     covariances = start.covariances if family == "full" else start.scales**2
     rows, *moments = map(jax.numpy.float32, (x, start.means, covariances, start.weights))
     model = gmmx.GaussianMixtureModelJax.from_squeezed(*moments, covariance_type=family)

@@ -24,7 +24,7 @@ from gmm_jax.files import (
     write_table,
 )
 
-Batches = Iterator[tuple[pd.DataFrame, Table]]
+type Batches = Iterator[tuple[pd.DataFrame, Table]]
 # Bounds the probabilities that are held at once.
 MOST_CELLS = 2**22
 
@@ -55,10 +55,10 @@ def predict(options: Namespace) -> Exit:
                 yield _annotated(model, frame.iloc[at : at + step], part, filled)
 
     write_table(frames(), options.out)
-    if gaps:
+    if gaps > 0:
         verb = "Filled" if options.impute else "Marginalised"
         remarks.append(f"{verb} {plural(gaps, 'missing cell')}.")
-    if empty:
+    if empty > 0:
         remarks.append(f"Left {plural(empty, 'row')} with no numbers unlabelled.")
     return _finish(model, remarks, options.out)
 

@@ -1,6 +1,9 @@
 """The commands and their options. An option that is not given keeps the library's default."""
 
+__lazy_modules__ = ["importlib.metadata"]
+
 import argparse
+from importlib.metadata import version
 from typing import Any, NoReturn
 
 
@@ -11,8 +14,6 @@ class Parser(argparse.ArgumentParser):
 
 class Version(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
-        from importlib.metadata import version
-
         print("gmm-jax", version("gmm-jax"))
         parser.exit()
 

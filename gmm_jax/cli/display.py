@@ -1,19 +1,17 @@
 """Results as plain text or JSON. Nothing here reads markup, so names appear as typed."""
 
-from __future__ import annotations
+__lazy_modules__ = ["pandas"]
 
 import json
 import math
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
 import gmm_jax as gj
 from gmm_jax.files import plural, printable
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 MOST_COLUMNS = 12
 
@@ -40,7 +38,6 @@ def table(frame: pd.DataFrame) -> list[str]:
 
 def components(fit: gj.Fit) -> list[str]:
     """Each mean is given to a hundredth of its component's width, whatever the units."""
-    import pandas as pd
 
     def cell(mean: float, width: float) -> str:
         digits = np.log10(max(abs(mean), width)) // 1 - np.log10(width) // 1 + 3

@@ -1,8 +1,12 @@
 """`fit` and `select`."""
 
+__lazy_modules__ = ["matplotlib.figure"]
+
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
+
+from matplotlib.figure import Figure
 
 import gmm_jax as gj
 from gmm_jax.cli import display
@@ -26,8 +30,9 @@ def fit(options: Namespace) -> Exit:
 
 
 def select(options: Namespace) -> Exit:
-    names = [] if options.out is None else ["selection.csv", "selection.png"]
-    check_targets([options.save, *(Path(options.out, name) for name in names)], options.file)
+    out: Any = options.out
+    names = [] if out is None else ["selection.csv", "selection.png"]
+    check_targets([options.save, *(Path(out, name) for name in names)], options.file)
     chosen = settings(options, "k", "criterion", "max_passes", "tol", "prior", "checkpoint")
     selection = gj.select(options.file, families=words(options.families), **chosen)
     table, criterion = selection.table, selection.criterion
@@ -40,7 +45,7 @@ def select(options: Namespace) -> Exit:
             *display.table(sound.sort_values(criterion, kind="stable").head(BEST_MODELS)),
         ]
     if names and gj.is_leader():
-        folder = sparing(options.out, selection.best.status == "interrupted", names)
+        folder = sparing(out, selection.best.status == "interrupted", names)
         targets = [folder / name for name in names]
         gj.files.write_table(table, targets[0])
         _plot(selection, targets[1])
@@ -50,8 +55,6 @@ def select(options: Namespace) -> Exit:
 
 
 def _plot(selection: "gj.Selection", path: Path) -> None:
-    from matplotlib.figure import Figure
-
     figure = Figure(figsize=(8, 5), dpi=150, layout="constrained")
     gj.plots.criteria(figure.subplots(), selection)
     with gj.files.atomic(path) as temporary:

@@ -10,7 +10,7 @@ import tempfile
 import time
 import warnings
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Generator
 from enum import IntEnum
 from pathlib import Path
 from typing import Any, NoReturn
@@ -69,7 +69,7 @@ def _as_utf8(stream: Any) -> Any:
 
 
 @contextlib.contextmanager
-def piped_file_saved(options: Namespace) -> Iterator[None]:
+def piped_file_saved(options: Namespace) -> Generator[None]:
     """A command may read its table more than once, so a pipe is replaced by a copy."""
     if not (pipe := Path(getattr(options, "file", None) or "")).is_fifo():
         yield

@@ -1,5 +1,7 @@
 """`compare`: which solver wins on this data, by how much, and is the difference real?"""
 
+__lazy_modules__ = ["gmm_jax.selection"]
+
 import os
 from pathlib import Path
 from typing import Any
@@ -22,6 +24,7 @@ from gmm_jax.fitting import options
 from gmm_jax.fitting.fit import check_init
 from gmm_jax.fitting.ground import check_size
 from gmm_jax.fitting.problem import Problem
+from gmm_jax.selection import select
 
 
 def compare(
@@ -62,15 +65,14 @@ def compare(
     named, row = entrants.named(solvers), family_named(family)
     init = "kmeans++" if init is None else [init] if isinstance(init, Params) else init
     if given := check_init(init, fixed):
-        seeds, k = len(init), len(init[0].logits) if k is None else k
+        first: Any = init[0]
+        seeds, k = len(init), len(first.logits) if k is None else k
     seeds = limits.count("seeds", seeds, "seeds")
 
     data = x if isinstance(x, Dataset) else load(x, columns, drop, weights, labels)
     # Telling ties apart takes all the precision there is.
     dtype, notes = widest() if dtype is None else dtype, []
     if k is None:
-        from gmm_jax.selection import select
-
         check_size(data, 1, row, seeds * len(named), max_passes)
         chosen = select(
             data, families=[family], seed=seed, prior=prior, dtype=dtype, progress=progress

@@ -1,11 +1,14 @@
 """The stages of a comparison, kept so that Ctrl-C at any of them still leaves a study."""
 
-from collections.abc import Iterator
+__lazy_modules__ = ["pandas"]
+
+from collections.abc import Generator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from gmm_jax.comparison import heldout, tables, tuning
 from gmm_jax.comparison.arena import Arena, record_of
@@ -54,7 +57,7 @@ class Contest:
             self.notes.append(f"Interrupted while {stage}. These are the results up to then.")
 
     @contextmanager
-    def _stage(self, name: str, stage: str, doing: str) -> Iterator[None]:
+    def _stage(self, name: str, stage: str, doing: str) -> Generator[None]:
         self.arena.watch.progress.stage = f"{doing} {name}"
         with self.clocks[name].timing(stage):
             yield
@@ -128,8 +131,6 @@ class Contest:
                 self.scores += split.scored(name, solver, self.seeds)
 
     def study(self, settings: dict[str, Any], ordered: bool) -> Study:
-        import pandas as pd
-
         problem = self.arena.problem
         costs: list[dict[str, Any]] = []
         for name, outcome in self.outcomes.items():

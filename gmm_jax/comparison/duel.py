@@ -7,7 +7,7 @@ from jaxtyping import Float
 
 from gmm_jax.fitting.result import Trace
 
-Runs = Float[np.ndarray, " runs"]
+type Runs = Float[np.ndarray, " runs"]
 
 
 class Record(NamedTuple):

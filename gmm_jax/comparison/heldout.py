@@ -16,7 +16,7 @@ from gmm_jax.fitting.problem import Problem
 from gmm_jax.fitting.scoring import score
 from gmm_jax.solvers import EM
 
-Counts = Int[np.ndarray, " rows"]
+type Counts = Int[np.ndarray, " rows"]
 RUNS = 8
 COLUMNS = ["solver", "seed", "status", "trained", "held_out"]
 

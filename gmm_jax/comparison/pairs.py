@@ -1,16 +1,15 @@
 """Exact paired tests between every two solvers."""
 
-from __future__ import annotations
+__lazy_modules__ = ["pandas", "scipy.stats"]
 
 from itertools import combinations
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import pandas as pd
+from scipy.stats import binom, binomtest, quantile_test
 
 from gmm_jax.comparison.duel import Duel, Record, duel
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 # The chance, over all pairs and both parts, of calling any difference real when none is.
 ALPHA = 0.05
@@ -30,8 +29,6 @@ def count_tests(solvers: int) -> int:
 
 def pair_table(records: dict[str, Record], margin: float) -> pd.DataFrame:
     """A row for each pair, from the side of ``a``. The p-values and intervals are corrected."""
-    import pandas as pd
-
     tests = count_tests(len(records))
     failed = {name: ~np.isfinite(record.height) for name, record in records.items()}
     rows = [
@@ -43,8 +40,6 @@ def pair_table(records: dict[str, Record], margin: float) -> pd.DataFrame:
 
 
 def _judge(a: str, b: str, result: Duel, tests: int) -> list[Any]:
-    from scipy.stats import binom, binomtest
-
     confidence, level = 1 - ALPHA / tests, np.isfinite(result.speedup)
     higher, tied, lower = (int((result.higher == side).sum()) for side in (1, 0, -1))
     faster, as_fast, slower = (int((result.faster[level] == side).sum()) for side in (1, 0, -1))
@@ -79,8 +74,6 @@ def _judge(a: str, b: str, result: Duel, tests: int) -> list[Any]:
 
 def _median(values: np.ndarray, confidence: float) -> list[float]:
     """The median and its exact interval, whose ends are NaN if there are too few values."""
-    from scipy.stats import quantile_test
-
     if not len(values := values[np.isfinite(values)]):
         return [np.nan] * 3
     return [np.median(values), *quantile_test(values).confidence_interval(confidence)]

@@ -1,17 +1,15 @@
 """Performance profiles across problems (Dolan and Moré 2002)."""
 
-from __future__ import annotations
+__lazy_modules__ = ["pandas"]
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from gmm_jax.comparison.study import Study
 from gmm_jax.data import limits
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 def performance_profile(
@@ -19,8 +17,6 @@ def performance_profile(
 ) -> pd.DataFrame:
     """For each ratio, the share of starts from which each solver reached the target within that
     many times the least ``cost``, "passes" or "seconds". Every study counts equally."""
-    import pandas as pd
-
     if cost not in ("passes", "seconds"):
         raise ValueError(f"cost must be passes or seconds, not {cost!r}")
     studies = studies.values() if isinstance(studies, Mapping) else studies

@@ -1,13 +1,14 @@
 """The results of a comparison: enough to rebuild its verdict and report without running again."""
 
-from __future__ import annotations
+__lazy_modules__ = ["pandas"]
 
 import os
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Float
 
 from gmm_jax.comparison import tables
@@ -16,9 +17,6 @@ from gmm_jax.comparison.pairs import pair_table
 from gmm_jax.comparison.verdict import Verdict, decide, listed
 from gmm_jax.data.archive import read_archive, write_archive
 from gmm_jax.fitting.result import Fit, Trace
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 FORMAT_VERSION = 2
 TABLES = ("runs", "costs", "tuning", "held_out")
@@ -120,8 +118,6 @@ class Study:
 
 def load_study(path: str | os.PathLike[str]) -> Study:
     """Read what `Study.save` wrote. No code in the file is run."""
-    import pandas as pd
-
     meta, arrays = read_archive(path, "study", FORMAT_VERSION)
     try:
         best = {name.removeprefix("best/"): array for name, array in arrays.items()}
@@ -134,5 +130,5 @@ def load_study(path: str | os.PathLike[str]) -> Study:
             settings=meta["settings"],
             notes=tuple(meta["notes"]),
         )
-    except (KeyError, TypeError, ValueError):
-        raise ValueError(f"{path} is damaged: its parts do not fit. Save it again.") from None
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is damaged: its parts do not fit. Save it again.") from error

@@ -1,17 +1,14 @@
 """The tables of a study: a row a run, a row a solver, a row an optimum."""
 
-from __future__ import annotations
+__lazy_modules__ = ["pandas"]
 
-from typing import TYPE_CHECKING
 
 import numpy as np
+import pandas as pd
 
 from gmm_jax.comparison.duel import Record
 from gmm_jax.engine.driver import Outcome
 from gmm_jax.engine.monitor import Status
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 STATUSES = [status.name for status in Status if status not in (Status.running, Status.inexact)]
 
@@ -24,8 +21,6 @@ def run_table(
     margin: float,
 ) -> pd.DataFrame:
     """A start's target is the best sound objective that any solver reached, less ``margin``."""
-    import pandas as pd
-
     target, parts = np.max([record.height for record in records.values()], 0) - margin, []
     for name, outcome in outcomes.items():
         needed = records[name].passes_to(target)
@@ -60,8 +55,6 @@ def _number_optima(runs: pd.DataFrame, margin: float) -> np.ndarray:
 
 
 def optimum_table(runs: pd.DataFrame) -> pd.DataFrame:
-    import pandas as pd
-
     found = runs[runs["optimum"] > 0]
     counts = pd.crosstab(found["optimum"], found["solver"])
     counts = counts.reindex(columns=runs["solver"].unique(), fill_value=0)
@@ -73,8 +66,6 @@ def solver_table(
     runs: pd.DataFrame, costs: pd.DataFrame, tuning: pd.DataFrame, held_out: pd.DataFrame
 ) -> pd.DataFrame:
     """Likelihoods are over sound runs, and costs are medians."""
-    import pandas as pd
-
     every, sound = runs.groupby("solver"), runs[runs["sound"]].groupby("solver")
     columns = {
         "best": sound["log_likelihood"].max(),

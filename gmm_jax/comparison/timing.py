@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -27,7 +27,7 @@ class Stopwatch:
         self.seconds: dict[Any, float] = Counter()  # type: ignore[assignment]
 
     @contextmanager
-    def timing(self, stage: Any) -> Iterator[None]:
+    def timing(self, stage: Any) -> Generator[None]:
         spans: list[tuple[float, float]] = []
 
         def listen(event: str, start_time: float, end_time: float, **_: Any) -> None:

@@ -1,16 +1,15 @@
 """Who won, in one sentence."""
 
-from __future__ import annotations
+__lazy_modules__ = ["pandas"]
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
+
+import pandas as pd
 
 from gmm_jax.comparison.pairs import ALPHA, count_tests
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 @dataclass(frozen=True)
@@ -28,12 +27,12 @@ class Verdict:
     def __str__(self) -> str:
         return self.sentence
 
-    def qualified(self, clause: str) -> Verdict:
+    def qualified(self, clause: str) -> Self:
         return replace(self, sentence=f"{self.sentence[:-1]}, though {clause}.")
 
 
 def listed(names: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+    return " and ".join(part for part in [", ".join(names[:-1]), *names[-1:]] if part)
 
 
 def decide(names: Sequence[str], pairs: pd.DataFrame, sound: bool = True) -> Verdict:

@@ -15,7 +15,7 @@ from gmm_jax.core.factors import Factors, each
 from gmm_jax.core.families import Family, axes_of, from_axes
 from gmm_jax.core.params import Params
 
-Vector = Float[Array, " coordinates"]
+type Vector = Float[Array, " coordinates"]
 # A turn is made in 2 ** this many parts, since one part would need infinite coordinates for 90°.
 HALVINGS = 3
 

@@ -13,7 +13,7 @@ from gmm_jax.core.estep import Plan, Rows, normalise
 from gmm_jax.core.kernels import Chunk, Gaussians, Scores, down
 from gmm_jax.core.missing import complete
 
-Scorer = Callable[[Chunk], Scores]
+type Scorer = Callable[[Chunk], Scores]
 
 
 def range_limits(g: Gaussians) -> Float[Array, " dims"]:

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,6 @@ from gmm_jax.core.device import has_float64
 from gmm_jax.core.params import Params
 from gmm_jax.core.promotion import usual_promotion
 
-P = ParamSpec("P")
-R = TypeVar("R")
 _constant = jax.jit(lambda: 0)
 
 
@@ -49,7 +47,7 @@ def _would_be_cut(arguments: Any) -> bool:
     )
 
 
-def public(function: Callable[P, R]) -> Callable[P, R]:
+def public[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     """With x64 off, a call on NumPy float64 alone computes in float64 and returns NumPy."""
     parameters = inspect.signature(function).parameters
     kinds = {name: p.annotation for name, p in parameters.items() if name in ("params", "stats")}

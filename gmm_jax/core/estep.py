@@ -60,7 +60,7 @@ class Stats:
 
     def __add__(self, other: "Stats") -> "Stats":
         if other.params is self.params:
-            return Stats(self.params, *map(operator.add, self.sums, other.sums))
+            return Stats(self.params, *jax.tree.map(operator.add, self.sums, other.sums))
         return jax.vmap(operator.add)(self, other) if self.counts.ndim > 1 else _joined(self, other)
 
     def __radd__(self, zero: int) -> "Stats":

@@ -9,8 +9,8 @@ from jaxtyping import Array, Float
 
 from gmm_jax.core import linalg
 
-Factors = Float[Array, "#components dims *dims"]
-Vectors = Float[Array, "components dims"]
+type Factors = Float[Array, "#components dims *dims"]
+type Vectors = Float[Array, "components dims"]
 
 
 def is_diagonal(a: Factors) -> bool:

@@ -18,7 +18,7 @@ from gmm_jax.core.factors import Factors, each
 from gmm_jax.core.params import Params
 from gmm_jax.core.pytree import pytree, static
 
-Counts = Float[Array, " #components"]
+type Counts = Float[Array, " #components"]
 ALTERNATIONS = 2
 
 

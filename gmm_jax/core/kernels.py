@@ -22,11 +22,11 @@ from gmm_jax.core.linalg import dot
 from gmm_jax.core.params import Params
 from gmm_jax.core.pytree import pytree
 
-Chunk = Float[Array, "dims rows"]
-Scores = Float[Array, "components rows"]
+type Chunk = Float[Array, "dims rows"]
+type Scores = Float[Array, "components rows"]
 # Some components' numbers, or None for all.
-Some = Int[Array, " some"] | None
-Moments = tuple[Float[Array, " components"], Vectors, Factors]
+type Some = Int[Array, " some"] | None
+type Moments = tuple[Float[Array, " components"], Vectors, Factors]
 LOG_2PI = math.log(2 * math.pi)
 # Stands for log 0, which would turn into NaN in a matrix product.
 NEVER = -1e30

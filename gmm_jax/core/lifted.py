@@ -23,8 +23,8 @@ from gmm_jax.core.kernels import (
 )
 from gmm_jax.core.linalg import dot
 
-Slopes = Float[Array, "components features"]
-Features = Float[Array, "features rows"]
+type Slopes = Float[Array, "components features"]
+type Features = Float[Array, "features rows"]
 
 
 def lifts_squares(components: int, dims: int) -> bool:

@@ -19,7 +19,7 @@ from jaxtyping import Array, Float
 from gmm_jax.core.device import on_cpu
 from gmm_jax.core.promotion import usual_promotion
 
-Matrices = Float[Array, "*stack dims dims"]
+type Matrices = Float[Array, "*stack dims dims"]
 # The largest size that does without LAPACK.
 SMALL = 16
 MOST_SWEEPS = 30
@@ -171,7 +171,7 @@ def eigh(a: Matrices) -> tuple[Float[Array, "*stack dims"], Matrices]:
 
 @cholesky.defjvp
 @usual_promotion()
-def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
     lower = cholesky(*primals)
     inverse = invert_lower(lower)
     white = product(product(inverse, (tangents[0] + tangents[0].mT) / 2), inverse.mT)
@@ -180,7 +180,7 @@ def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array,
 
 @invert_lower.defjvp
 @usual_promotion()
-def _invert_lower_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+def _invert_lower_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
     inverse = invert_lower(*primals)
     return inverse, -product(product(inverse, tangents[0]), inverse)
 

@@ -26,7 +26,7 @@ from gmm_jax.core.kernels import (
 )
 from gmm_jax.core.linalg import dot
 
-Deviations = Float[Array, "components dims rows"]
+type Deviations = Float[Array, "components dims rows"]
 
 
 def complete(g: Gaussians, x: Chunk, gaps: int) -> tuple[Deviations, Scores, Callable[..., Any]]:

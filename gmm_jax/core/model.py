@@ -1,6 +1,5 @@
 """What a solver is told about its problem: the objective, the M step and coordinates."""
 
-import operator
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Self
@@ -21,7 +20,7 @@ from gmm_jax.core.params import Params
 from gmm_jax.core.penalty import Penalty
 from gmm_jax.core.pytree import pytree, static
 
-Scalar = Float[Array, ""]
+type Scalar = Float[Array, ""]
 
 
 @pytree
@@ -56,7 +55,7 @@ class Model:
     def m_step(self, stats: Stats) -> Params:
         """The maximum of `lower_bound`."""
         arguments = self._m_step_arguments(stats)
-        if self.known and all(map(operator.is_, arguments, self.known[0])):
+        if self.known and all(a is b for a, b in zip(arguments, self.known[0], strict=True)):
             return self.known[1]
         return maximise(*arguments)
 

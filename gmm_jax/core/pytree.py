@@ -1,16 +1,14 @@
 """Frozen dataclasses that JAX treats as pytrees."""
 
 from dataclasses import dataclass, field
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, dataclass_transform
 
 import jax
 from jaxtyping import Array, Bool
 
-T = TypeVar("T")
-
 
 @dataclass_transform(frozen_default=True)
-def pytree(cls: type[T]) -> type[T]:
+def pytree[T](cls: type[T]) -> type[T]:
     """Make ``cls`` a frozen dataclass whose fields are pytree children, unless `static`."""
     return jax.tree_util.register_dataclass(dataclass(frozen=True)(cls))
 
@@ -20,6 +18,6 @@ def static(default: Any) -> Any:
     return field(default=default, metadata={"static": True})
 
 
-def choose(condition: Bool[Array, ""], yes: T, no: T) -> T:
+def choose[T](condition: Bool[Array, ""], yes: T, no: T) -> T:
     """``yes if condition else no``, leaf by leaf."""
     return jax.tree.map(lambda a, b: a if a is b else jax.numpy.where(condition, a, b), yes, no)

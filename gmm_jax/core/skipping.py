@@ -7,7 +7,6 @@ Only the saving does.
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
 
 import jax.numpy as jnp
 from jax import lax
@@ -15,8 +14,6 @@ from jaxtyping import Array, Bool, Float
 
 from gmm_jax.core import factors
 from gmm_jax.core.kernels import Chunk, Gaussians, Some, whiten
-
-T = TypeVar("T")
 
 
 def score_range(
@@ -30,7 +27,7 @@ def score_range(
     return g.constants - (farthest**2).sum(1) / 2, g.constants - (nearest**2).sum(1) / 2
 
 
-def among_near(
+def among_near[T](
     g: Gaussians, x: Chunk, counted: Bool[Array, " rows"], work: Callable[[Some], T]
 ) -> T:
     """``work`` on components that leave less than one rounding error of any row to the rest."""

@@ -1,16 +1,20 @@
 """Check a table, its weights and its labels once, at the door."""
 
+__lazy_modules__ = ["gmm_jax.data.reading.cells", "pandas"]
+
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
+import pandas as pd
 from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 
 from gmm_jax.data import blocks, cluster, limits
 from gmm_jax.data.names import Choice, quoted, several
 from gmm_jax.data.output import plural, printable
+from gmm_jax.data.reading.cells import MISSING
 from gmm_jax.data.tables import Table, read_table
 
 # Beyond it, weighted sums would leave the range of float32.
@@ -145,21 +149,17 @@ def checked_weights(weights: ArrayLike) -> np.ndarray:
 
 def _labels(labels: np.ndarray) -> tuple[np.ndarray, tuple[str, ...]]:
     """Whole numbers name components, with −1 or NaN unknown. Names are numbered in sorted order."""
-    import pandas as pd
-
-    from gmm_jax.data.reading.cells import MISSING
-
-    series = pd.Series(labels)
+    series, has_none = pd.Series(labels), False
     if not pd.api.types.is_numeric_dtype(series):
         words = series.astype("string").str.strip().str.lower()
-        series = series.mask(words.isin({*MISSING, "-1"}))
+        series, has_none = series.mask(words.isin({*MISSING, "-1"})), (words == "none").any()
     try:
         numbers = pd.to_numeric(series).astype(float).fillna(-1).to_numpy()
-    except (ValueError, TypeError):
-        if (words == "none").any():
+    except (ValueError, TypeError) as error:
+        if has_none:
             raise ValueError(
                 'the label "none" could be a class or mean unknown. Rename it, or empty its cells.'
-            ) from None
+            ) from error
         codes, names = pd.factorize(series.astype("string").str.strip(), sort=True)
         listed = ", ".join(f"{i} is {quoted(name)}" for i, name in enumerate(names))
         return codes.astype(np.int32), (f"Components follow the labels: {listed}.",)
@@ -224,6 +224,6 @@ def _tally(table: Table, span: slice, block: np.ndarray, weights: np.ndarray | N
     refuse_infinite(table, span, block)
     absent = np.isnan(block)
     empty = absent.all(1)
-    weights = ~empty * (1.0 if weights is None else weights)
-    used = weights > 0
-    return np.r_[used.sum(), weights.sum(), empty.sum(), weights @ ~absent, absent[used].sum(0)]
+    mass = ~empty * (1.0 if weights is None else weights)
+    used = mass > 0
+    return np.r_[used.sum(), mass.sum(), empty.sum(), mass @ ~absent, absent[used].sum(0)]

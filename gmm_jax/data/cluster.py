@@ -1,9 +1,12 @@
 """Share one table's rows among the processes of `jax.distributed`, and add up their sums."""
 
+__lazy_modules__ = ["jax.experimental.multihost_utils"]
+
 import zlib
 
 import jax
 import numpy as np
+from jax.experimental.multihost_utils import process_allgather
 
 
 def own_rows(rows: int) -> range:
@@ -16,8 +19,6 @@ def gather(array: np.ndarray) -> np.ndarray:
     """Every process's array, stacked. All must call this at the same point."""
     if jax.process_count() == 1:
         return array[None]
-    from jax.experimental.multihost_utils import process_allgather
-
     try:
         with jax.enable_x64():
             return np.asarray(process_allgather(array))

@@ -101,7 +101,7 @@ def _flat(
 
     slopes = np.zeros((len(columns), len(kept)))
     slopes = slopes if fixed.all() else found.slopes[np.ix_(columns, kept)]
-    notes = tuple(map(note, columns, residuals))
+    notes = tuple(note(*pair) for pair in zip(columns, residuals, strict=True))
     return Flat(kept, columns, found.mean, slopes, widths, float(fit), notes)
 
 

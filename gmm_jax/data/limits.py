@@ -1,11 +1,15 @@
 """Limits on a request, checked before any long work."""
 
+__lazy_modules__ = ["psutil"]
+
 import contextlib
 import math
 import numbers
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 LIMITS = {
     "rows": 10**11,
@@ -51,8 +55,6 @@ def _group_caps() -> Iterator[int]:
 
 def free_memory() -> int:
     """Bytes that this process can still take, under the machine's, a container's or its own cap."""
-    import psutil
-
     process = psutil.Process()
     free = [psutil.virtual_memory().available]
     free += [cap - process.memory_info().rss for cap in _group_caps()]

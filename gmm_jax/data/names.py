@@ -7,7 +7,7 @@ from typing import Any
 
 from gmm_jax.data.output import printable
 
-Choice = str | int | Iterable[str | int] | None
+type Choice = str | int | Iterable[str | int] | None
 
 
 def quoted(text: object) -> str:

@@ -4,7 +4,7 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -43,7 +43,7 @@ def check_target(path: str | os.PathLike, inputs: Iterable[Any] = ()) -> None:
 
 
 @contextmanager
-def atomic(path: str | os.PathLike, *, inputs: Iterable[Any] = ()) -> Iterator[Path]:
+def atomic(path: str | os.PathLike, *, inputs: Iterable[Any] = ()) -> Generator[Path]:
     """Yield a temporary path that replaces `path` only if the block succeeds."""
     check_target(path, inputs)
     target = Path(os.path.realpath(os.path.expanduser(path)))

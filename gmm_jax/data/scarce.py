@@ -9,8 +9,8 @@ from jaxtyping import Float, Int
 from gmm_jax.data import blocks, cluster
 from gmm_jax.data.checks import Dataset
 
-Numbers = Int[np.ndarray, " rows"]
-Fence = Float[np.ndarray, " dims"]
+type Numbers = Int[np.ndarray, " rows"]
+type Fence = Float[np.ndarray, " dims"]
 # How many rows of a kind a sample should have.
 ENOUGH = 64
 # Rows laid side by side, since NumPy is slow to reduce a narrow array down its columns.

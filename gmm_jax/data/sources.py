@@ -15,7 +15,7 @@ from gmm_jax.data import blocks, cluster, limits
 from gmm_jax.data.shear import Shear
 from gmm_jax.data.tiles import tile_order, tile_rows
 
-Block = tuple[Rows, ...]
+type Block = tuple[Rows, ...]
 # A memory map past this size is streamed, as is any table past a quarter of the free memory.
 STREAM_BYTES = 2**28
 LEAST_ROWS_A_DEVICE = 1024

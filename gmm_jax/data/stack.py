@@ -12,7 +12,7 @@ from gmm_jax.data.sampling import strata
 from gmm_jax.data.sources import Source
 from gmm_jax.data.tables import Table
 
-Numbers = Int[np.ndarray, " groups"]
+type Numbers = Int[np.ndarray, " groups"]
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-Columns = Float[np.ndarray, "*sets dims"]
+type Columns = Float[np.ndarray, "*sets dims"]
 # The guard's scatter, and the least variance, as a share of the variance within components.
 GUARD = 1e-10
 

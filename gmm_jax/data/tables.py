@@ -1,23 +1,22 @@
 """One door for every kind of input: arrays, data frames, files and functions that yield batches."""
 
-from __future__ import annotations
+__lazy_modules__ = ["gmm_jax.data.reading.columns", "pandas"]
 
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Float
 
 from gmm_jax.data.names import Choice, choose, distinct, listed, several
 from gmm_jax.data.output import printable
+from gmm_jax.data.reading.columns import Reader
 from gmm_jax.data.reading.spool import Spool
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 BATCH_CELLS = 2**20
 
@@ -58,8 +57,6 @@ def read_table(
     keep = keep if weights is None else [*several(keep), weights]
     if isinstance(source, Table):
         return _select(source, columns, drop, keep)
-    from gmm_jax.data.reading.columns import Reader
-
     reader = Reader(source, columns, drop, keep, weights)
     with closing(Spool(spill=isinstance(source, Path) or callable(source))) as spool:
         for _, block, held in reader:
@@ -76,10 +73,6 @@ def read_batches(source: Any, *, columns: Choice) -> Iterator[tuple[pd.DataFrame
     With `columns=None` the input is read twice, first to learn which columns are numeric.
     Where a text file has decimal commas, those columns come as numbers in the frame too.
     """
-    import pandas as pd
-
-    from gmm_jax.data.reading.columns import Reader
-
     source = _resolve(source)
     if isinstance(source, Table):
         for rows in _slices(source.values):
@@ -167,8 +160,6 @@ def from_array(source: Any) -> Table | pd.DataFrame:
     if array.dtype.name == "bfloat16":
         array = array.astype(np.float32)
     if array.dtype.kind not in "biuf":
-        import pandas as pd
-
         return pd.DataFrame(source if np.ma.isMaskedArray(source) else array)
     array = array[:, None] if array.ndim == 1 else array
     return Table(array, distinct([""] * array.shape[1]))

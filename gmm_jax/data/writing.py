@@ -1,6 +1,6 @@
 """Tables written as text, Parquet or a workbook, with users' text kept as text."""
 
-from __future__ import annotations
+__lazy_modules__ = ["openpyxl", "openpyxl.cell.cell", "pandas", "pyarrow", "pyarrow.parquet"]
 
 import datetime
 import gzip
@@ -12,12 +12,15 @@ from collections.abc import Iterable
 from decimal import Decimal
 from numbers import Integral, Real
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+from openpyxl import Workbook
+from openpyxl.cell.cell import WriteOnlyCell
 
 from gmm_jax.data.output import OTHER_FORMATS, atomic, is_parquet, is_workbook, printable
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 _FORMULA = r"\s*[-+=@＝＋－＠]|[\t\r]"
 _SIGNED_NUMBER = r" *[-+][0-9.,]*([eE][-+]?[0-9]+)? *"
@@ -34,8 +37,6 @@ def write_table(
     inputs: Iterable[Any] = (),
 ) -> None:
     """Write frames as one table: in the format of the suffix, or as CSV on standard output."""
-    import pandas as pd
-
     parts = [frames] if isinstance(frames, pd.DataFrame) else frames
     if path is None:
         return _write_text(parts, sys.stdout, ",")
@@ -53,8 +54,6 @@ def write_table(
 
 
 def _write_text(frames: Iterable[pd.DataFrame], file: IO[str], separator: str) -> None:
-    import pandas as pd
-
     for number, frame in enumerate(frames):
         safe = pd.DataFrame(
             {i: _as_text(column) for i, (_, column) in enumerate(frame.items())}, copy=False
@@ -68,17 +67,12 @@ def _write_text(frames: Iterable[pd.DataFrame], file: IO[str], separator: str) -
 
 def _plain(column: pd.Series) -> pd.Series:
     """NumPy would round a list's numbers, and leave out the middle of a long one."""
-    import pandas as pd
-    import pyarrow as pa
-
     nested = isinstance(column.dtype, pd.ArrowDtype) and column.dtype.kind in "OS"
     return pd.Series(pa.array(column).to_pylist(), column.index, object) if nested else column
 
 
 def _as_text(column: pd.Series) -> pd.Series:
     """Arrow writes a float's shortest exact digits several times as fast as pandas does."""
-    import pyarrow as pa
-
     column = _plain(column)
     if column.dtype == object:
         column = column.map(str, na_action="ignore").astype("str")
@@ -99,9 +93,6 @@ def _defused(column: pd.Series) -> pd.Series:
 
 
 def _write_parquet(frames: Iterable[pd.DataFrame], path: Path) -> None:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
     # pandas cannot read back its own note of some Arrow types.
     tables = (
         pa.Table.from_pandas(f, preserve_index=False).replace_schema_metadata() for f in frames
@@ -114,9 +105,6 @@ def _write_parquet(frames: Iterable[pd.DataFrame], path: Path) -> None:
 
 
 def _write_workbook(frames: Iterable[pd.DataFrame], path: Path) -> None:
-    from openpyxl import Workbook
-    from openpyxl.cell.cell import WriteOnlyCell
-
     book, rows = Workbook(write_only=True), 1
     sheet = book.create_sheet("table")
 

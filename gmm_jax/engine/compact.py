@@ -5,7 +5,7 @@ arithmetic. XLA compiles its own tiniest loops whole, and marks them for it. A r
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,6 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 from gmm_jax.engine.runtime import pick
 
-T = TypeVar("T")
 # The operations that need nothing from the runtime. A run with any other is left unmarked.
 SELF_CONTAINED = frozenset(
     """
@@ -40,7 +39,7 @@ def operations(jaxpr: Any) -> Iterator[str]:
                 yield from operations(inner)
 
 
-def _as_one_function(function: Callable[..., T], *args: Any) -> tuple[T, jax.Array]:
+def _as_one_function[T](function: Callable[..., T], *args: Any) -> tuple[T, jax.Array]:
     @jax.jit
     def touching(*args: Any) -> tuple[T, jax.Array]:
         # jaxlib 0.10 aborts on a marked function with an unused argument.
@@ -49,10 +48,11 @@ def _as_one_function(function: Callable[..., T], *args: Any) -> tuple[T, jax.Arr
 
     if not SELF_CONTAINED.issuperset(operations(touching.trace(*args).jaxpr)):
         return touching(*args)
-    return set_xla_metadata(touching(*args), xla_cpu_small_call="true", inlineable="false")
+    marked: Any = set_xla_metadata(touching(*args), xla_cpu_small_call="true", inlineable="false")
+    return marked
 
 
-def run_by_run(function: Callable[..., T], runs: Any, *shared: Any) -> tuple[T, jax.Array]:
+def run_by_run[T](function: Callable[..., T], runs: Any, *shared: Any) -> tuple[T, jax.Array]:
     """``function(runs, *shared)``, one run at a time, and flags that the program must return.
 
     The loop over runs stays outside the mark, which later jaxlibs ignore around large arrays.

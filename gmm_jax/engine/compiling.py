@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from enum import Enum, auto
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,6 @@ from gmm_jax.core.device import devices, on_cpu, platform
 from gmm_jax.engine import compact
 from gmm_jax.engine.bundle import Bundle, bundled, opened
 
-T = TypeVar("T")
 CPU_OPTIONS: dict[str, Any] = {
     # Use AVX-512 where there is one.
     "xla_cpu_prefer_vector_width": 512,
@@ -43,8 +42,6 @@ GPU_OPTIONS: dict[str, Any] = {
 
 class Style(Enum):
     plain = auto()
-    # For work that is mostly compiling.
-    hasty = auto()
     # For a program that every core runs at once.
     serial = auto()
     # Likewise, and without the kernel library, which shares out a large product regardless.
@@ -69,8 +66,6 @@ class Style(Enum):
 
 STYLE_OPTIONS: dict[Style, dict[str, Any]] = {
     Style.plain: {},
-    # An older code generator, where XLA still has it: a third less compiling, but slower loops.
-    Style.hasty: {"xla_cpu_use_fusion_emitters": False},
     Style.serial: ONE_THREAD,
     Style.unaided: NO_LIBRARY,
     Style.compact: NO_LIBRARY,
@@ -103,7 +98,7 @@ def _wants_inline() -> bool:
     )
 
 
-def _jit(function: Callable[..., T], static: tuple[int, ...], options: Any) -> Callable[..., T]:
+def _jit[T](function: Callable[..., T], static: tuple[int, ...], options: Any) -> Callable[..., T]:
     jit = functools.partial(jax.jit, static_argnums=static, compiler_options=options)
     if not _wants_inline():
         return jit(function)
@@ -137,7 +132,7 @@ def _in_bundles(function: Callable[..., Any], style: Style, options: Any) -> Cal
     return lambda *args: fetch(jitted(*args)[0])
 
 
-class Program(Generic[T]):
+class Program[T]:
     """`jax.jit` for the host, put off until the first call so that import starts no backend.
 
     The first ``static`` arguments are constants. A program for runs takes ``stacked`` trees of
@@ -172,7 +167,7 @@ class Program(Generic[T]):
         return tuple(map(bundled, found))
 
 
-def program(static: int = 0, stacked: int = 0) -> Callable[[Callable[..., T]], Program[T]]:
+def program[T](static: int = 0, stacked: int = 0) -> Callable[[Callable[..., T]], Program[T]]:
     return lambda function: Program(function, static, stacked)
 
 

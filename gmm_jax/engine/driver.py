@@ -125,7 +125,7 @@ class _Driver:
         self.runs: Run = self._runs.open()
 
     def _begin(self, rough: bool) -> tuple[Bundle, Bundle]:
-        style, begun = self.schedule.style.unless_bundled(Style.hasty), []
+        style, begun = self.schedule.style.unless_bundled(Style.plain), []
         for batch in self._pack(np.arange(len(self.rungs)), threads=1):
             found = programs.begin.on_bundles(rough, self._tasks.take(batch.lanes), style=style)
             begun.append(pick(found, slice(len(batch.members))))

@@ -26,8 +26,8 @@ PASSES_OF_GRACE = 4
 # In a row, and all with no finite value.
 LOST_PASSES = 12
 
-Flag = Bool[Array, ""]
-Flags = Bool[Array, " #components"]
+type Flag = Bool[Array, ""]
+type Flags = Bool[Array, " #components"]
 
 
 class Status(IntEnum):

@@ -29,7 +29,7 @@ from gmm_jax.solvers.guard import Guarded
 # The families without a closed form iterate.
 PROJECTIONS = 20
 # An `Accuracy` as one array, which is quicker to pass.
-Pair = Float[Array, " 2"]
+type Pair = Float[Array, " 2"]
 
 
 def _each(function: Callable[..., Any], batch: Any = jax.vmap) -> Callable[..., Any]:

@@ -1,9 +1,14 @@
 """Show progress on standard error, once work has gone on long enough to need it."""
 
+__lazy_modules__ = ["rich", "rich.console"]
+
 import sys
 import threading
 import time
 from typing import Any
+
+from rich import progress
+from rich.console import Console
 
 from gmm_jax.data.output import printable
 
@@ -30,15 +35,14 @@ class Progress:
             self._due = time.monotonic() + LINE_SECONDS
             return
         if self._bar is None:
-            from rich import progress
-            from rich.console import Console
-
             label = progress.TextColumn("{task.description}", markup=False)
             columns = label, progress.BarColumn(), progress.TimeElapsedColumn()
             self._bar = progress.Progress(*columns, console=Console(stderr=True), transient=True)
             self._bar.add_task(text)
             self._bar.start()
-        self._bar.update(0, description=text, completed=finished, total=runs + 1e-9)
+        self._bar.update(
+            self._bar.task_ids[0], description=text, completed=finished, total=runs + 1e-9
+        )
 
     def __enter__(self) -> "Progress":
         return self

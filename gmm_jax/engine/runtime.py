@@ -4,10 +4,10 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,7 +16,6 @@ from threadpoolctl import ThreadpoolController
 from gmm_jax.core.device import chosen, has_float64
 from gmm_jax.core.promotion import usual_promotion
 
-T = TypeVar("T")
 # In seconds.
 MOMENT = 0.5
 
@@ -36,7 +35,7 @@ def _libraries(scipy_loaded: bool) -> ThreadpoolController:
 
 
 @contextmanager
-def _one_blas_thread() -> Iterator[None]:
+def _one_blas_thread() -> Generator[None]:
     """Idle BLAS threads spin for a long time after each small product, on the cores that the pass
     needs. The limit is the whole process's, and only the thread that set it can lift it."""
     with ExitStack() as undo:
@@ -48,7 +47,7 @@ def _one_blas_thread() -> Iterator[None]:
 
 
 @contextmanager
-def _own_settings() -> Iterator[None]:
+def _own_settings() -> Generator[None]:
     """JAX's settings for this thread. A run carries NaN and −∞ on purpose, so they stop nothing."""
     with (
         jax.enable_x64(widest() == np.float64),
@@ -66,7 +65,7 @@ def _first_process() -> int:
 
 
 @contextmanager
-def precision() -> Iterator[None]:
+def precision() -> Generator[None]:
     """The setting for host work: float64 in this thread and one BLAS thread, for the duration."""
     if _first_process() != os.getpid():
         raise RuntimeError(
@@ -106,7 +105,7 @@ def _submit(work: Callable[[], None]) -> Future[None]:
     return _pool().submit(as_here)
 
 
-def spread(work: Callable[[Any], T], jobs: Sequence[Any], threads: int) -> list[T]:
+def spread[T](work: Callable[[Any], T], jobs: Sequence[Any], threads: int) -> list[T]:
     """``[work(job) for job in jobs]`` on several threads, this one among them, which
     must be inside `precision`.
 
@@ -141,7 +140,7 @@ def spread(work: Callable[[Any], T], jobs: Sequence[Any], threads: int) -> list[
 
 
 @contextmanager
-def if_slow(work: Callable[[], Any]) -> Iterator[None]:
+def if_slow(work: Callable[[], Any]) -> Generator[None]:
     """Do ``work`` on another thread, if the block is still going after a moment.
 
     The block is then most likely compiling, which leaves cores idle. No result may depend on
@@ -160,10 +159,10 @@ def if_slow(work: Callable[[], Any]) -> Iterator[None]:
         done.set()
 
 
-def stack(trees: Sequence[T]) -> T:
+def stack[T](trees: Sequence[T]) -> T:
     """Join pytrees whose leading axis is runs."""
     return trees[0] if len(trees) == 1 else jax.tree.map(lambda *a: np.concatenate(a), *trees)
 
 
-def pick(tree: T, index: Any) -> T:
+def pick[T](tree: T, index: Any) -> T:
     return jax.tree.map(lambda a: a[index], tree)

@@ -128,7 +128,7 @@ class Schedule:
         if tiny or (work in (Work.grid, Work.groups) and rows <= FEW_ROWS):
             # The fast kernels could not repay a second program, or would share no features.
             ladder = ladder[-1:]
-        style = Style.hasty if tiny else Style.serial if work is Work.grid else Style.plain
+        style = Style.serial if work is Work.grid else Style.plain
         units = runs if compact and tiny else runs / width / workers
         depth = min(power_of_two(units), _deepest(shape, rows, width, work, compact))
         style = Style.compact if compact else style if cpu else Style.remote

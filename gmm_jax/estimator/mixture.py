@@ -186,7 +186,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
             guard = GUARD * float(np.nanvar(x, 0).mean())
             ridge = guard or None
         seed = self._seed()
-        start = {"init": self.params_} if warm else init_options(self, data, seed, ridge)
+        start: Any = {"init": self.params_} if warm else init_options(self, data, seed, ridge)
         # Whoever sets both a start and an end expects the iterations to be EM's.
         plain_em = start and (self.tol, self.max_iter) != (TOL, MAX_ITER)
         most = min(self.max_iter, limits.LIMITS["passes"])

@@ -192,5 +192,5 @@ def _summary(
     if family.layout == "diagonal":
         spreads = spreads & np.eye(len(fit.columns), dtype=bool)
     unknown = False, unseen.diagonal(0, 1, 2), spreads
-    weights, means, covariances = map(interval, options.PARTS, unknown)
+    weights, means, covariances = (interval(*p) for p in zip(options.PARTS, unknown, strict=True))
     return Bootstrap(weights, means, covariances, level, points, lost, notes)

@@ -111,6 +111,7 @@ def fixed_parts(fixed: Any, k: int, family: Family) -> Fixed:
     A mask may stand for the numbers.
     """
     masks = {part: np.zeros(k, bool) for part in PARTS}
+    pairs: list[tuple[str, Any]]
     if isinstance(fixed, Mapping):
         pairs = list(fixed.items())
     else:

@@ -2,6 +2,7 @@
 
 import math
 import os
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
@@ -149,7 +150,7 @@ class Fit:
 
     @classmethod
     def from_arrays(cls, meta: dict[str, Any], arrays: dict[str, np.ndarray]) -> "Fit":
-        try:
+        with suppress(KeyError, TypeError):
             # Format 1 lacks this field, and its criteria used this count.
             meta = {"effective_rows": max(meta["weight"], meta["rows"])} | meta
             params = Params(arrays["logits"], arrays["means"], arrays["scales"], meta["family"])
@@ -161,8 +162,6 @@ class Fit:
             layouts = [(k, dims), (k, dims, dims), (1, dims, dims)]
             if params.means.shape == (k, dims) and params.scales.shape in layouts:
                 return cls(params=params, trace=Trace(*arrays["trace"]), **values)
-        except (KeyError, TypeError):
-            pass
         raise ValueError("the saved model is damaged: its parts do not fit together")
 
     def save(self, path: str | os.PathLike[str]) -> None:

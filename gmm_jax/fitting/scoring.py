@@ -18,7 +18,7 @@ from gmm_jax.data import blocks, limits
 from gmm_jax.data.checks import refuse_infinite
 from gmm_jax.data.sources import by_gaps, most_gaps, padded
 from gmm_jax.data.tables import Table
-from gmm_jax.engine.compiling import Style, program
+from gmm_jax.engine.compiling import program
 from gmm_jax.engine.placement import placed
 from gmm_jax.engine.runtime import cores, precision, spread, widest
 
@@ -67,7 +67,7 @@ def _score(answer: Callable[..., Any], params: Params, table: Table) -> np.ndarr
     plan = shape.plan(True, dtype.name, length)
     if not plan.trusts(_lifted_reach(params)):
         plan = shape.plan(False, dtype.name, length)
-    if few := len(values) <= 1024:
+    if len(values) <= 1024:
         plan = plan._replace(chunk=64)
 
     def answers(x: np.ndarray, gaps: int) -> np.ndarray:
@@ -75,9 +75,7 @@ def _score(answer: Callable[..., Any], params: Params, table: Table) -> np.ndarr
             return x
         seen, shift = (x - middle, 0 * middle) if x.itemsize > dtype.itemsize else (x, middle)
         rows = Rows(padded(seen), 0, len(x), shift, np.ones_like(middle), gaps=gaps)
-        found = np.asarray(
-            _answer(answer, plan, params, rows, style=Style.hasty if few else Style.plain)
-        )[: len(x)]
+        found = np.asarray(_answer(answer, plan, params, rows))[: len(x)]
         return (
             np.where(np.isnan(x), found + middle, x) if answer is density.expected_cells else found
         )

@@ -69,4 +69,4 @@ def find_spike(sample: Sample) -> Spike | None:
         high &= weights[top] > 2 * np.partition(weights, -2)[-2]
         if high and len(values) > FEW_VALUES and copies[top] > 2 * HEIGHT:
             spikes.append(Spike(int(j), values[top - 1], sample))
-    return max(spikes, key=lambda spike: spike.share, default=None)
+    return max(spikes, key=lambda spike: spike.share) if spikes else None

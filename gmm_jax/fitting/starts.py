@@ -11,12 +11,12 @@ from jaxtyping import Bool, Float, Int
 from gmm_jax.core.params import Params
 from gmm_jax.fitting.whitening import widths_apart
 
-Points = Float[np.ndarray, "sets rows dims"]
-Extended = Float[np.ndarray, "sets dims+2 rows"]
-Labels = Int[np.ndarray, "sets rows"]
-Weights = Float[np.ndarray, "sets rows"]
+type Points = Float[np.ndarray, "sets rows dims"]
+type Extended = Float[np.ndarray, "sets dims+2 rows"]
+type Labels = Int[np.ndarray, "sets rows"]
+type Weights = Float[np.ndarray, "sets rows"]
 # Uniform numbers of the given shape for each set, from that set's own stream.
-Random = Callable[..., np.ndarray]
+type Random = Callable[..., np.ndarray]
 KINDS = ("kmeans++", "random-rows", "random-responsibilities")
 PURSUITS = 4
 # As in scikit-learn.

@@ -14,7 +14,7 @@ from gmm_jax.fitting.ground import sample_size
 from gmm_jax.fitting.result import Fit
 from gmm_jax.fitting.scoring import score
 
-Pairs = Bool[np.ndarray, "components dims dims"]
+type Pairs = Bool[np.ndarray, "components dims dims"]
 
 
 def never_seen(fit: Fit, data: Dataset) -> Pairs:

@@ -5,8 +5,8 @@ from jaxtyping import Float
 
 from gmm_jax.core.params import Params
 
-White = Float[np.ndarray, "*sets components dims rows"]
-ByRow = Float[np.ndarray, "*sets components rows"]
+type White = Float[np.ndarray, "*sets components dims rows"]
+type ByRow = Float[np.ndarray, "*sets components rows"]
 
 
 def whitened(params: Params, x: Float[np.ndarray, "*sets #components dims rows"]) -> White:

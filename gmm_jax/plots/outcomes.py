@@ -1,10 +1,11 @@
 """Where runs ended, and who won."""
 
-from __future__ import annotations
+__lazy_modules__ = ["pandas"]
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
@@ -13,9 +14,6 @@ from gmm_jax.comparison.study import Study
 from gmm_jax.comparison.tables import STATUSES
 from gmm_jax.data import limits
 from gmm_jax.plots import style
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 def finals(ax: Axes, study: Study) -> Axes:
@@ -92,9 +90,9 @@ def endings(ax: Axes, study: Study) -> Axes:
 def profile(ax: Axes, table: pd.DataFrame | Study) -> Axes:
     """A `performance_profile`. Higher is better: the left edge shows speed, the right success."""
     table = performance_profile(table) if isinstance(table, Study) else table
-    ratios, entries = np.append(table.index, max(table.index[-1] * 1.3, 2)), {}
+    ratios, entries = np.r_[table.index, max(table.index[-1] * 1.3, 2)], {}
     for i, (name, shares) in enumerate(table.items()):
-        y = np.append(shares, shares.iloc[-1])
+        y = np.r_[shares, shares.iloc[-1]]
         (entries[str(name)],) = ax.step(ratios, y, where="post", **style.line(i))
     style.logarithmic(ax, "x", base=2)
     ax.set(xlim=(1, ratios[-1]), ylim=(-0.02, 1.02))

@@ -1,10 +1,13 @@
 """A mixture and its rows, seen in one or two dimensions."""
 
+__lazy_modules__ = ["scipy.stats"]
+
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Float
+from scipy.stats import multivariate_normal
 
 from gmm_jax.core import density
 from gmm_jax.core.params import Params
@@ -33,8 +36,6 @@ class View(NamedTuple):
 
     def densities(self, at: Float[np.ndarray, "*grid shown"]) -> np.ndarray:
         """Each component's weighted density, along a new first axis."""
-        from scipy.stats import multivariate_normal
-
         # In each component's own widths, columns in very different units do not look singular.
         widths = np.sqrt(self.covariances.diagonal(0, 1, 2))
         shapes = self.covariances / widths[:, None] / widths[..., None] + 1e-9 * np.eye(

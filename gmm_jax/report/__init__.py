@@ -1,5 +1,7 @@
 """One page that a researcher can send to a colleague, and the results behind it."""
 
+__lazy_modules__ = ["gmm_jax.report.page"]
+
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,6 +11,7 @@ from gmm_jax.comparison.study import Study
 from gmm_jax.data import limits
 from gmm_jax.data.output import atomic, check_target
 from gmm_jax.data.writing import write_table
+from gmm_jax.report.page import render
 
 FILES = ("report.html", "runs.csv", "study.gmm")
 
@@ -21,8 +24,6 @@ def write_report(
     Nothing is written if one of them is among ``inputs``, or is the study's own data file. If this
     is cut short once the study is saved, the page says so.
     """
-    from gmm_jax.report.page import render
-
     limits.instance("study", study, Study)
     page, runs, saved = (Path(folder).expanduser() / name for name in FILES)
     inputs = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)

@@ -1,6 +1,6 @@
 """The solvers: one file an algorithm, each a pytree with `init` and `step`."""
 
-from typing import Any
+from typing import Any, cast
 
 import jax
 
@@ -58,7 +58,7 @@ def resolve(solver: Any) -> Solver:
     if isinstance(solver, Solver):
         leaves = jax.tree.leaves(solver)
         numeric = all(isinstance(a, int | float) or hasattr(a, "dtype") for a in leaves)
-        return solver if numeric else _Opaque(_Identity(solver))
+        return solver if numeric else cast(Solver, _Opaque(_Identity(solver)))
     if hasattr(solver, "update") or callable(solver):
         return Optax(solver)
     raise ValueError(f"{solver!r} is not a solver: it needs init and step, or init and update")

@@ -6,7 +6,7 @@ from gmm_jax.core.chart import Vector
 from gmm_jax.core.pytree import pytree
 from gmm_jax.solvers.linesearch import LineSearch
 
-Memory = tuple[Vector, Vector]
+type Memory = tuple[Vector, Vector]
 
 
 @pytree

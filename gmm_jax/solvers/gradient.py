@@ -13,7 +13,7 @@ from gmm_jax.core.model import Model, Scalar
 from gmm_jax.core.params import Params
 from gmm_jax.core.pytree import pytree, static
 
-State = tuple[Vector, Any]
+type State = tuple[Vector, Any]
 UNTUNED_RATE = 0.05
 
 
@@ -137,6 +137,7 @@ def _loss_function(model: Model) -> Callable[[Vector], Scalar]:
 
 
 def _adam(rate: Any) -> Any:
+    # Checkpoints know this solver by its bytecode, which even moving the import would change.
     import optax
 
     return optax.adam(rate)

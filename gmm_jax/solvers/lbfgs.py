@@ -1,8 +1,11 @@
 """L-BFGS on logits, means and log-Cholesky factors, with directions from optax."""
 
+__lazy_modules__ = ["optax"]
+
 from typing import Any
 
 import jax.numpy as jnp
+import optax
 
 from gmm_jax.core.chart import Vector
 from gmm_jax.core.pytree import pytree, static
@@ -15,8 +18,6 @@ class LBFGS(LineSearch):
     name = "lbfgs"
 
     def _transform(self) -> Any:
-        import optax
-
         return optax.scale_by_lbfgs(self.memory)
 
     def forget(self, gradient: Vector) -> Any:

@@ -9,7 +9,7 @@ from gmm_jax.core.params import Params
 from gmm_jax.core.pytree import pytree
 from gmm_jax.solvers.guard import Guard, Guarded
 
-State = tuple[Guard, Scalar]
+type State = tuple[Guard, Scalar]
 
 
 @pytree

@@ -15,9 +15,9 @@ from gmm_jax.core.pytree import choose, pytree, static
 from gmm_jax.solvers.guard import Guard, Guarded
 
 # The gradient and the EM step at a point.
-Slopes = Float[Array, "2 coordinates"]
+type Slopes = Float[Array, "2 coordinates"]
 # Newest first: a step, and the fall in the gradient and in the EM step along it.
-History = Float[Array, "memory 3 coordinates"]
+type History = Float[Array, "memory 3 coordinates"]
 PLAIN_STEPS = 3
 LONGEST_STEP = 0.75
 # In numbers. A history that leaves the cache slows each step, and saves hardly any.

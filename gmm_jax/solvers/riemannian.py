@@ -20,8 +20,8 @@ from gmm_jax.core.params import Params
 from gmm_jax.core.pytree import pytree
 from gmm_jax.solvers.lbfgs import LBFGS
 
-Frames = Float[Array, "components augmented augmented"]
-Point = tuple[Float[Array, " components"], Frames]
+type Frames = Float[Array, "components augmented augmented"]
+type Point = tuple[Float[Array, " components"], Frames]
 
 
 @pytree

@@ -8,7 +8,7 @@ from gmm_jax.core.model import Model, Scalar
 from gmm_jax.core.params import Params
 from gmm_jax.core.pytree import pytree, static
 
-State = tuple[Scalar, Stats]
+type State = tuple[Scalar, Stats]
 
 
 @pytree

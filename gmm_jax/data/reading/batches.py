@@ -1,5 +1,7 @@
 """Every input that is not a plain array, as a stream of batches of Arrow columns."""
 
+__lazy_modules__ = ["gmm_jax.data.reading.parquet"]
+
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -16,9 +18,12 @@ from gmm_jax.data import tables
 from gmm_jax.data.names import distinct, index_columns, quoted
 from gmm_jax.data.output import OTHER_FORMATS, is_parquet, printable
 from gmm_jax.data.reading.cells import Notation
+from gmm_jax.data.reading.parquet import read_parquet
 from gmm_jax.data.reading.sheets import Sheet
 
 ROW_LENGTHS = range(2, 256)
+# What Arrow raises for a column of mixed types, which is then judged as text.
+_MIXED_TYPES = pa.ArrowException, OverflowError
 
 
 @dataclass
@@ -88,8 +93,6 @@ class Batches:
             ) from error
 
     def _parquet(self, path: Path) -> Iterator[Batch]:
-        from gmm_jax.data.reading.parquet import read_parquet
-
         return (replace(_arrow(table), index=index) for table, index in read_parquet(path))
 
     def _sheet(self, path: Path) -> Iterator[Batch]:
@@ -191,6 +194,6 @@ def _column(column: pd.Series) -> pa.Array:
         column = column.sparse.to_dense()
     try:
         array = pa.array(column, from_pandas=True)
-    except (pa.ArrowException, OverflowError):  # Mixed types, which are judged as text.
+    except _MIXED_TYPES:
         array = pa.array(column.astype("str"), from_pandas=True)
     return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from gmm_jax.data.reading.cells import MISSING, NEARLY, NUMBER, UNITS
 
-Row = list[str]
+type Row = list[str]
 is_number = re.compile("|".join(NUMBER.values()), re.IGNORECASE).match
 _are_plain = re.compile(r"(-?\d++(\.\d++)?\n)++").fullmatch
 _is_nearly = re.compile(rf"{NEARLY}|^[-+−]?\d[\d\s'’.,]*$", re.IGNORECASE).match

@@ -1,5 +1,7 @@
 """Tables laid out for people, in delimited text and worksheets, as batches of text cells."""
 
+__lazy_modules__ = ["openpyxl"]
+
 import csv
 import gzip
 import io
@@ -13,6 +15,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+import openpyxl
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -32,8 +35,8 @@ BLOCK_CHARS = 4 * 2**20
 BLOCK_CELLS = 2**18
 HEAD_LINES = 200
 
-Record = tuple[int, Row]  # A line number, and the cells that begin on that line.
-Block = tuple[pa.Table, np.ndarray]  # Cells, and the line number of each row.
+type Record = tuple[int, Row]  # A line number, and the cells that begin on that line.
+type Block = tuple[pa.Table, np.ndarray]  # Cells, and the line number of each row.
 
 
 class Sheet:
@@ -68,7 +71,7 @@ class Sheet:
                 yield block if following else self._without_total(*block, before, unseen)
                 unseen, before, block = unseen + sum(map(len, before)), [block[0]], following
 
-    def _text(self) -> Generator[Block, None, None]:
+    def _text(self) -> Generator[Block]:
         opener: Any = gzip.open if self.path.suffix.lower() == ".gz" else open
         with opener(self.path, "rt", encoding="utf-8-sig") as file:
             lines = list(islice(file, HEAD_LINES))
@@ -114,9 +117,7 @@ class Sheet:
                 ) from error
         return records, line + rows.line_num
 
-    def _workbook(self) -> Generator[Block, None, None]:
-        import openpyxl
-
+    def _workbook(self) -> Generator[Block]:
         with closing(openpyxl.load_workbook(self.path, read_only=True, data_only=True)) as book:
             sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
             heads = ([row for _, row in islice(_cells(s), HEAD_LINES)] for s in sheets)

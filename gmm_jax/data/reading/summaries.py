@@ -19,7 +19,7 @@ _is_statistic = re.compile(
     r"median|mode|m(in|ax)(imum)?|range|count|n|var(iance)?|s\.?[de]\.?m?\.?|cv|iqr|q[13]|\d\d%"
     r"|(st|std|standard)\.? ?(dev|deviation|err|error)?\.?[ps]?"
 ).fullmatch
-Statistics = tuple[Callable[[np.ndarray], Any], ...]
+type Statistics = tuple[Callable[[np.ndarray], Any], ...]
 CENTRAL: Statistics = np.mean, np.sum
 SPREADS: Statistics = np.min, np.max, np.median, lambda a: a.std(ddof=1)
 

@@ -10,7 +10,7 @@ from gmm_jax.core.params import Params
 from gmm_jax.data.shear import triangular
 from gmm_jax.fitting.whitening import ByRow
 
-Shares = Float[np.ndarray, " rows"]
+type Shares = Float[np.ndarray, " rows"]
 
 
 class Removals(NamedTuple):

@@ -22,7 +22,7 @@ from gmm_jax.fitting.search.moves import Moves
 from gmm_jax.fitting.search.openings import BOLD, QUICK, best_start, careless_starts, fresh_starts
 from gmm_jax.fitting.whitening import log_density
 
-Search = Generator[tuple[Params, Budget], Outcome, None]
+type Search = Generator[tuple[Params, Budget], Outcome]
 # A smaller gain a row is the same optimum, a little further converged.
 REAL_GAIN = 2e-4
 # A smaller one is kept, but is no reason to search afresh. Spare components offer many such.
