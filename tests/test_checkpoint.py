@@ -1,9 +1,12 @@
 """A checkpoint resumes its own job exactly, and refuses any other."""
 
+import shutil
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import optax
@@ -132,3 +135,23 @@ def test_runs_that_were_out_of_passes_go_on_with_more(path, tmp_path, passes):
     np.testing.assert_array_equal(longer.trace[:2], unbroken.trace[:2])
     with pytest.raises(ValueError, match="max_passes of 50"):
         gj.fit(path, 3, max_passes=20, checkpoint=tmp_path, **options)
+
+
+@pytest.mark.parametrize("shift", [0, 1e-15, 1e-7])
+def test_a_stored_checkpoint_goes_on_unless_its_starts_differ_beyond_rounding(
+    shift, tmp_path, passes, monkeypatch
+):
+    def moved(self, tasks, stage=checkpoint.Checkpoint.stage):
+        start = replace(tasks.model.start, means=tasks.model.start.means + shift)
+        return stage(self, replace(tasks, model=replace(tasks.model, start=start)))
+
+    fit = partial(gj.fit, gj.dataset("faithful"), 3, solver="em", init="kmeans++", tol=0)
+    shutil.copytree(Path(__file__).parent / "formats/checkpoint-1", tmp_path, dirs_exist_ok=True)
+    monkeypatch.setattr(checkpoint.Checkpoint, "stage", moved)
+    if shift > 1e-10:
+        with pytest.raises(ValueError, match="other starts"):
+            fit(max_passes=10, checkpoint=tmp_path)
+        return
+    longer = fit(max_passes=30, checkpoint=tmp_path)
+    assert passes[0] > 10
+    np.testing.assert_allclose(longer.trace.objective, fit(max_passes=30).trace.objective)

@@ -14,6 +14,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
 from gmm_jax.data import blocks, cluster
 from gmm_jax.data.archive import read_archive, write_archive
@@ -21,9 +22,11 @@ from gmm_jax.data.checks import Dataset
 from gmm_jax.engine.monitor import Run, Status, Task
 from gmm_jax.engine.tasks import Budget
 
-State = tuple[Any, ...]
+type State = tuple[Any, ...]
 VERSION = 1
 SAVE_SECONDS = 2.0
+# Relative. Starts that differ by less are the same starts.
+ROUNDING = 1e-11
 LIBRARIES = {"gmm_jax", "jax", "jaxlib", "numpy", "optax", *sys.stdlib_module_names}
 
 
@@ -125,6 +128,12 @@ def _digest_of(data: Dataset) -> str:
     return digest((cells, data.weights, data.labels))
 
 
+def _sketch(leaves: list[np.ndarray]) -> Float[np.ndarray, "2 leaves"]:
+    """Each array's magnitude, and a sum that depends on where its numbers stand."""
+    finite = (np.nan_to_num(np.ravel(a).astype(float), posinf=1, neginf=-1) for a in leaves)
+    return np.array([(abs(a).sum(), a @ np.cos(np.arange(a.size))) for a in finite]).T
+
+
 def _refusal(cause: str) -> ValueError:
     return ValueError(f"{cause}. Give another folder, or delete that one to start afresh.")
 
@@ -135,11 +144,23 @@ class Stage:
     def __init__(self, path: Path, tasks: Task, extended: bool) -> None:
         self.path, self._tasks, self._extended = path, tasks, extended
         self._passes, self._saved = tasks.rules.max_passes, time.monotonic()
-        self._meta = {"tasks": self._fingerprint(self._passes), "max_passes": self._passes}
+        leaves = self._leaves(self._passes)
+        self._meta = {
+            "tasks": digest(leaves),
+            "sketch": _sketch(leaves),
+            "max_passes": self._passes,
+        }
 
-    def _fingerprint(self, passes: np.ndarray) -> str:
+    def _leaves(self, passes: np.ndarray) -> list[np.ndarray]:
         rules = replace(self._tasks.rules, max_passes=passes)
-        return digest(jax.tree.leaves(replace(self._tasks, rules=rules)))
+        return jax.tree.leaves(replace(self._tasks, rules=rules))
+
+    def _is_described_by(self, meta: dict[str, Any], passes: np.ndarray) -> bool:
+        """Another machine or library rounds the starts otherwise, which changes their digest."""
+        leaves = self._leaves(passes)
+        ours, theirs = _sketch(leaves), np.array(meta.get("sketch", ()))
+        close = ours.shape == theirs.shape and (abs(ours - theirs) <= ROUNDING * ours[0]).all()
+        return bool(close) or meta.get("tasks") == digest(leaves)
 
     def load(self, fresh: State) -> State:
         """The saved state, or ``fresh`` if there is none yet. Its runs come first."""
@@ -150,9 +171,7 @@ class Stage:
         meta, arrays = read_archive(self.path, "checkpoint", VERSION)
         structure: Any = jax.tree.structure(fresh)
         before = np.array(meta.get("max_passes", self._passes), self._passes.dtype)
-        same = (
-            meta.get("tasks") == self._fingerprint(before) and len(arrays) == structure.num_leaves
-        )
+        same = self._is_described_by(meta, before) and len(arrays) == structure.num_leaves
         if not (same and (before <= self._passes).all()):
             if self._extended:
                 return fresh
