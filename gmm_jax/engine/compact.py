@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
@@ -39,26 +38,19 @@ def operations(jaxpr: Any) -> Iterator[str]:
                 yield from operations(inner)
 
 
-def _as_one_function[T](function: Callable[..., T], *args: Any) -> tuple[T, jax.Array]:
-    @jax.jit
-    def touching(*args: Any) -> tuple[T, jax.Array]:
-        # jaxlib 0.10 aborts on a marked function with an unused argument.
-        firsts = [a[(0,) * a.ndim] > 0 for a in jax.tree.leaves(args) if a.size]
-        return function(*args), jnp.stack(firsts).any()
+def run_by_run[T](function: Callable[..., T], runs: Any, *shared: Any) -> T:
+    """``function(runs, *shared)``, one run at a time.
 
-    if not SELF_CONTAINED.issuperset(operations(touching.trace(*args).jaxpr)):
-        return touching(*args)
-    marked: Any = set_xla_metadata(touching(*args), xla_cpu_small_call="true", inlineable="false")
-    return marked
-
-
-def run_by_run[T](function: Callable[..., T], runs: Any, *shared: Any) -> tuple[T, jax.Array]:
-    """``function(runs, *shared)``, one run at a time, and flags that the program must return.
-
-    The loop over runs stays outside the mark, which later jaxlibs ignore around large arrays.
+    The loop over runs stays outside the mark, which XLA ignores around large arrays.
     """
 
-    def one(run: Any, *shared: Any) -> T:
+    @jax.jit
+    def one(run: Any, *shared: Any) -> Any:
         return pick(function(pick(run, None), *shared), 0)
 
-    return lax.map(lambda run: _as_one_function(one, run, *shared), runs)
+    def marked(run: Any) -> Any:
+        if not SELF_CONTAINED.issuperset(operations(one.trace(run, *shared).jaxpr)):
+            return one(run, *shared)
+        return set_xla_metadata(one(run, *shared), xla_cpu_small_call="true", inlineable="false")
+
+    return lax.map(marked, runs)

@@ -123,13 +123,13 @@ def _in_bundles(function: Callable[..., Any], style: Style, options: Any) -> Cal
             found = function(*constants, *map(opened, stacks), *shared)
             return tuple(Bundle.of(runs, jnp) for runs in found)
 
-        return compact.run_by_run(on, *args) if style is Style.compact else (on(*args),)
+        return compact.run_by_run(on, *args) if style is Style.compact else on(*args)
 
     packed.__name__ = function.__name__
     jitted = _jit(packed, (0,), options)
     # `device_get` overlaps an accelerator's transfers, but is slow on a CPU.
     fetch = jax.device_get if style is Style.remote else functools.partial(jax.tree.map, np.asarray)
-    return lambda *args: fetch(jitted(*args)[0])
+    return lambda *args: fetch(jitted(*args))
 
 
 class Program[T]:
