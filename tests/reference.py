@@ -1,6 +1,7 @@
 """Mixture arithmetic done the slow, plain way with SciPy, to judge the package by."""
 
 import numpy as np
+import pytest
 from scipy.special import logsumexp
 from scipy.stats import multivariate_normal
 
@@ -71,3 +72,9 @@ def assert_same_mixture(a, b, tolerance=1e-6):
         np.testing.assert_allclose(
             getattr(a, name), getattr(b, name), tolerance, tolerance, err_msg=name
         )
+
+
+def further(*cases):
+    """Cases that compile programs of their own for a check that other cases make already."""
+    cases = (case if isinstance(case, tuple) else (case,) for case in cases)
+    return [pytest.param(*case, marks=pytest.mark.further) for case in cases]

@@ -5,7 +5,7 @@ import multiprocessing
 import jax
 import numpy as np
 import pytest
-from reference import groups, log_density, thirds
+from reference import further, groups, log_density, thirds
 
 import gmm_jax as gj
 from gmm_jax.core import device
@@ -82,7 +82,7 @@ def test_programs_for_a_gpu_take_the_steps_of_those_for_the_cpu(tmp_path):
 @pytest.mark.parametrize(("platform", "dtype"), [("cuda", "float64"), ("tpu", "float32")])
 @pytest.mark.parametrize(
     ("solver", "family", "dims"),
-    [("em", "full", 20), ("qn2", "VVE", 3), ("adam", "diag", 3), ("lbfgs", "tied", 3)],
+    [("em", "full", 20), ("qn2", "VVE", 3), *further(("adam", "diag", 3), ("lbfgs", "tied", 3))],
 )
 def test_the_main_programs_lower_for_accelerators(platform, dtype, solver, family, dims):
     x = np.random.default_rng(0).normal(size=(200, dims))

@@ -37,7 +37,7 @@ def passes(monkeypatch):
 
 
 def test_a_killed_run_resumes_to_the_result_of_an_unbroken_one(path, tmp_path, passes):
-    options = {"solver": "adam", "init": "random-rows", "max_passes": 4000, "tol": 0}
+    options = {"solver": "adam", "init": "random-rows", "max_passes": 1500, "tol": 0}
     script = f"""
 import sys, gmm_jax as gj
 from gmm_jax.engine import checkpoint

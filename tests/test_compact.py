@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from reference import IRIS, assert_same_mixture, thirds
+from reference import IRIS, assert_same_mixture, further, thirds
 
 import gmm_jax as gj
 from gmm_jax.core.estep import Plan
@@ -19,7 +19,9 @@ from gmm_jax.fitting.problem import Problem
 pytestmark = pytest.mark.usefixtures("on_the_cpu", "optimised")
 
 
-@pytest.mark.parametrize(("solver", "family"), [("qn2", "VEV"), ("adam", "tied")])
+@pytest.mark.parametrize(
+    ("solver", "family"), [("qn2", "tied"), *further(("qn2", "VEV"), ("adam", "tied"))]
+)
 def test_compact_runs_take_the_steps_of_vmapped_ones(monkeypatch, solver, family):
     options = {"solver": solver, "family": family, "max_passes": 8, "tol": 0}
     options |= {"init": "random-rows", "seeds": 5, "weights": 1 + np.arange(150) % 3}

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from reference import FAITHFUL, IRIS, log_density, thirds
+from reference import FAITHFUL, IRIS, further, log_density, thirds
 from sklearn.mixture import GaussianMixture
 
 import gmm_jax as gj
@@ -25,19 +25,18 @@ MCLUST = {
 }
 
 
+@pytest.mark.parametrize("table", [*further(0), 1], ids=["faithful", "iris"])
 @pytest.mark.parametrize("family", MCLUST)
-def test_em_reaches_mclusts_likelihood_monotonically(family):
-    for x, (expected, parameters) in zip((FAITHFUL, IRIS), MCLUST[family], strict=True):
-        fit = gj.fit(x, 3, family=family, solver="em", init=thirds(x))
-        assert (fit.status, fit.parameters) == ("converged", parameters)
-        assert fit.log_likelihood == pytest.approx(log_density(fit.params, x).sum(), abs=1e-8)
-        assert (fit.trace.objective[:-1] <= fit.trace.bound[1:] + 1e-12).all()
-        assert (fit.trace.bound[1:] <= fit.trace.objective[1:] + 1e-12).all()
-        assert_in_family(fit.params, family)
-        # mclust's inner iteration stops short in VVE.
-        assert (
-            expected - 1e-3 < fit.log_likelihood < (np.inf if family == "VVE" else expected + 1e-3)
-        )
+def test_em_reaches_mclusts_likelihood_monotonically(family, table):
+    x, (expected, parameters) = (FAITHFUL, IRIS)[table], MCLUST[family][table]
+    fit = gj.fit(x, 3, family=family, solver="em", init=thirds(x))
+    assert (fit.status, fit.parameters) == ("converged", parameters)
+    assert fit.log_likelihood == pytest.approx(log_density(fit.params, x).sum(), abs=1e-8)
+    assert (fit.trace.objective[:-1] <= fit.trace.bound[1:] + 1e-12).all()
+    assert (fit.trace.bound[1:] <= fit.trace.objective[1:] + 1e-12).all()
+    assert_in_family(fit.params, family)
+    # mclust's inner iteration stops short in VVE.
+    assert expected - 1e-3 < fit.log_likelihood < (np.inf if family == "VVE" else expected + 1e-3)
 
 
 def assert_in_family(params, family):

@@ -8,6 +8,7 @@ from reference import (
     FAITHFUL,
     IRIS,
     assert_same_mixture,
+    further,
     groups,
     log_density,
     log_joint,
@@ -31,7 +32,7 @@ def conditional(params, row, k):
     return mean + gain @ (row - mean)[~gap], cov - gain @ cov[~gap]
 
 
-@pytest.mark.parametrize("family", ["full", "tied", "diag"])
+@pytest.mark.parametrize("family", ["full", *further("tied", "diag")])
 def test_an_em_step_with_missing_cells_and_weights_matches_the_textbook(family):
     weights = np.random.default_rng(0).uniform(0.5, 3, len(AIR))
     options = {"family": family, "solver": "em", "tol": 0, "weights": weights}
@@ -156,7 +157,7 @@ def test_variational_bayes_matches_scikit_learn_and_switches_components_off(solv
     assert fit.log_likelihood == pytest.approx(log_density(fit.params, x).sum())
 
 
-@pytest.mark.parametrize("family", ["full", "tied", "diag"])
+@pytest.mark.parametrize("family", ["full", *further("tied", "diag")])
 def test_variational_bayes_climbs_its_evidence_bound(family):
     fit = gj.fit(
         FAITHFUL,
@@ -198,12 +199,12 @@ def test_a_mask_fixes_the_components_that_it_marks(fixed):
     assert (np.abs(moved).max(1) < 1e-12).tolist() == [False, False, True]
 
 
-@pytest.mark.parametrize("family", ["tied", "diag", "spherical", "VEV", "VVE"])
+@pytest.mark.parametrize("family", ["tied", "spherical", *further("diag", "VEV", "VVE")])
 def test_only_covariances_of_the_family_can_be_fixed(family):
     outside = moments_of(IRIS, np.arange(150) // 50)
     with pytest.raises(ValueError, match="not in the family"):
         gj.fit(IRIS, init=outside, fixed="covariances", family=family)
-    inside = gj.fit(IRIS, init=outside, family=family, max_passes=3).params
+    inside = gj.fit(IRIS, init=outside, family=family, solver="em", max_passes=3).params
     held = gj.fit(IRIS, init=inside, fixed="covariances", family=family, max_passes=3).params
     np.testing.assert_allclose(held.covariances, inside.covariances, atol=1e-8)
 

@@ -7,6 +7,7 @@ from reference import (
     FAITHFUL,
     IRIS,
     assert_same_mixture,
+    further,
     groups,
     log_density,
     moments_of,
@@ -70,13 +71,13 @@ def test_awkward_data_reaches_the_optimum_of_its_labels(name):
     assert_as_good_as_the_labels(gj.fit(AWKWARD[name][0], 3), *AWKWARD[name])
 
 
-@pytest.mark.parametrize(("dtype", "distance"), [("f4", 1e4), ("f8", 1e7)])
+@pytest.mark.parametrize(("dtype", "distance"), [("f4", 1e4), *further(("f8", 1e7))])
 def test_the_fast_kernel_hands_over_where_it_is_inexact(dtype, distance):
     x, labels = groups(np.random.default_rng(0), distance * np.eye(3, 13, -1), 1300)
     assert_as_good_as_the_labels(gj.fit(x.astype(dtype), 3), x.astype(dtype), labels)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, *further(1, 2, 3)])
 def test_clusters_apart_only_along_a_thin_direction_of_many_are_found(seed):
     rng = np.random.default_rng(seed)
     x, labels = groups(rng, [np.zeros(40), 10 * np.eye(40)[-1]], [2200, 1800])

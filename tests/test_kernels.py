@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from reference import log_joint, random_mixture
+from reference import further, log_joint, random_mixture
 from scipy.special import logsumexp
 
 import gmm_jax as gj
@@ -46,7 +46,7 @@ def assert_textbook_step(fit, start, x, weights):
 
 
 @pytest.mark.parametrize(
-    ("k", "dims", "family"), [(3, 101, "full"), (2, 33, "tied"), (1, 64, "diag")]
+    ("k", "dims", "family"), [(3, 101, "full"), *further((2, 33, "tied"), (1, 64, "diag"))]
 )
 def test_wide_rows_take_the_textbook_step(k, dims, family):
     rng = np.random.default_rng(0)
@@ -58,7 +58,7 @@ def test_wide_rows_take_the_textbook_step(k, dims, family):
     assert_textbook_step(gj.fit(x, k, init=start, weights=weights, **options), start, x, weights)
 
 
-@pytest.mark.parametrize(("k", "dims", "rows"), [(4, 45, 3001), (131, 2, 16_411)])
+@pytest.mark.parametrize(("k", "dims", "rows"), [(4, 45, 3001), *further((131, 2, 16_411))])
 def test_spheres_take_the_textbook_step_from_their_traces(k, dims, rows):
     rng = np.random.default_rng(0)
     centres, weights = rng.normal(size=(k, dims)) * 40 / dims**1.5, rng.random(rows)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import optax
 import pytest
-from reference import groups, random_mixture
+from reference import further, groups, random_mixture
 from threadpoolctl import threadpool_info
 
 import gmm_jax as gj
@@ -58,7 +58,7 @@ def test_the_search_and_the_last_run_share_one_program(compiles):
     assert sum("steps" in name for name in compiles) == 1
 
 
-def test_a_trial_that_collapses_compiles_no_slower_kernel(compiles, on_the_cpu):
+def test_a_trial_that_collapses_compiles_no_slower_kernel(optimised, compiles, on_the_cpu):
     x = groups(np.random.default_rng(0), 3 * np.eye(30)[:5], 600)[0]
     assert all(gj.fit(x, 8, seed=seed).sound for seed in range(3))
     assert sum("steps" in name for name in compiles) == 1
@@ -105,7 +105,7 @@ def test_a_gradient_holds_nothing_of_size_rows_by_components(on_the_cpu):
     assert working_bytes(10**7) <= working_bytes(10**5) < 4 * 10**6
 
 
-@pytest.mark.parametrize("dims", [16, 24], ids=["eliminated", "by LAPACK"])
+@pytest.mark.parametrize("dims", [24, *further(16)], ids=["by LAPACK", "eliminated"])
 def test_many_batched_factorisations_do_not_deadlock(dims, optimised):
     x = groups(np.random.default_rng(0), 9 * np.eye(16, dims), 40)[0]
     for seed in range(2):

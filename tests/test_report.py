@@ -96,7 +96,7 @@ def test_a_report_cut_short_leaves_no_older_page_beside_the_new_study(study, tmp
         raise KeyboardInterrupt
 
     (tmp_path / "report.html").write_text("an older study")
-    monkeypatch.setattr("gmm_jax.report.page.render", interrupt)
+    monkeypatch.setattr("gmm_jax.report.render", interrupt)
     with pytest.raises(KeyboardInterrupt):
         gj.write_report(study, tmp_path)
     assert "gmm-jax report" in (tmp_path / "report.html").read_text()

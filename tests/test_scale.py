@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from reference import assert_same_mixture, groups, log_density, moments_of, thirds
+from reference import assert_same_mixture, further, groups, log_density, moments_of, thirds
 
 import gmm_jax as gj
 from gmm_jax.data import blocks, limits, sampling, sources
@@ -20,7 +20,6 @@ from gmm_jax.data.reading import spool
 from gmm_jax.engine import schedule
 from gmm_jax.fitting.problem import Problem
 
-SOLVERS = ["em", "qn2", "adam", "lbfgs"]
 ROWS = 40_003
 
 
@@ -33,25 +32,27 @@ def path(tmp_path_factory):
     return path
 
 
-def steps(x):
+def steps(x, solver):
     options = {"init": "random-rows", "max_passes": 20, "tol": 0}
-    return {s: gj.fit(x, 3, solver=s, **options).trace.objective.tolist() for s in SOLVERS}
+    return gj.fit(x, 3, solver=solver, **options).trace.objective.tolist()
+
+
+@pytest.fixture(scope="module", params=["qn2", *further("em", "adam", "lbfgs")])
+def solver(request):
+    return request.param
 
 
 @pytest.fixture(scope="module")
-def expected(path):
-    return steps(np.load(path))
+def expected(path, solver):
+    return steps(np.load(path), solver)
 
 
 def assert_agree(found, expected):
-    for solver in SOLVERS:
-        np.testing.assert_allclose(
-            found[solver], expected[solver], rtol=0, atol=1e-9, err_msg=solver
-        )
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-9)
 
 
 def python(script, *args, **env):
-    head = f"import json, sys, gmm_jax as gj\nSOLVERS = {SOLVERS}\n{inspect.getsource(steps)}"
+    head = f"import json, sys, gmm_jax as gj\n{inspect.getsource(steps)}"
     command = [sys.executable, "-c", head + script, *map(str, args)]
     env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_DEFAULT_DEVICE": "cpu"} | env
     return subprocess.Popen(
@@ -71,18 +72,20 @@ def streaming(monkeypatch):
     monkeypatch.setattr(blocks, "BLOCK_BYTES", 2**18)
 
 
-def test_streamed_steps_equal_those_in_memory(path, expected, streaming):
-    assert_agree(steps(path), expected)
+def test_streamed_steps_equal_those_in_memory(path, solver, expected, streaming):
+    assert_agree(steps(path, solver), expected)
     with pytest.raises(ValueError, match="in one process's memory"):
         gj.fit(path, 3, solver="stepwise", init="kmeans++")
 
 
-def test_parquet_and_batches_give_the_same_steps(path, expected, tmp_path, streaming, monkeypatch):
+def test_parquet_and_batches_give_the_same_steps(
+    path, solver, expected, tmp_path, streaming, monkeypatch
+):
     monkeypatch.setattr(spool, "MEMORY_BYTES", 0)
     x = np.load(path)
     pd.DataFrame(x, columns=["a", "b"]).to_parquet(tmp_path / "rows.parquet")
-    assert_agree(steps(tmp_path / "rows.parquet"), expected)
-    assert_agree(steps(lambda: iter(np.array_split(x, 7))), expected)
+    assert_agree(steps(tmp_path / "rows.parquet", solver), expected)
+    assert_agree(steps(lambda: iter(np.array_split(x, 7)), solver), expected)
 
 
 def test_the_default_fit_streams_a_sorted_file_with_gaps_and_weights(path, streaming, tmp_path):
@@ -95,41 +98,41 @@ def test_the_default_fit_streams_a_sorted_file_with_gaps_and_weights(path, strea
     np.testing.assert_allclose(fit.params.means, [[0, 0], [1, 4], [3, 1]], atol=0.1)
 
 
-def test_rows_sharded_over_three_devices_give_the_same_steps(path, expected):
+def test_rows_sharded_over_three_devices_give_the_same_steps(path, solver, expected):
     script = """
 from gmm_jax.data.checks import load
 from gmm_jax.fitting.problem import Problem
 from gmm_jax.engine.runtime import precision
 with precision():
     assert len(Problem.of(load(sys.argv[1]), 3).ground.source.block(0)[0].x.devices()) == 3
-print(json.dumps(steps(sys.argv[1])))
+print(json.dumps(steps(*sys.argv[1:])))
 """
-    assert_agree(result(python(script, path, JAX_NUM_CPU_DEVICES="3")), expected)
+    assert_agree(result(python(script, path, solver, JAX_NUM_CPU_DEVICES="3")), expected)
 
 
-def two_processes(script, path):
+def two_processes(script, path, solver):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     join = f"gj.join('127.0.0.1:{port}', 2, int(sys.argv[2]))\n"
-    return [python(join + script, path, index) for index in range(2)]
+    return [python(join + script, path, index, solver) for index in range(2)]
 
 
-def test_two_processes_give_the_same_steps_and_one_dying_ends_the_other(path, expected):
+def test_two_processes_give_the_same_steps_and_one_dying_ends_the_other(path, solver, expected):
     script = """
 try:
     gj.fit([[0.0], [1.0], [2.0 + int(sys.argv[2])]], 1)
     sys.exit("different tables were accepted")
 except ValueError as error:
     assert "hold different data" in str(error)
-print("\\n" + json.dumps(steps(sys.argv[1])), flush=True)
-gj.fit(sys.argv[1], 3, solver="em", init="random-rows", max_passes=10**7, tol=0)
+print("\\n" + json.dumps(steps(sys.argv[1], sys.argv[3])), flush=True)
+gj.fit(sys.argv[1], 3, solver=sys.argv[3], init="random-rows", max_passes=10**7, tol=0)
 """
-    first, second = two_processes(script, path)
+    first, second = two_processes(script, path, solver)
     try:
         for process in first, second:
             assert_agree(
-                json.loads(next(line for line in process.stdout if line[0] == "{")), expected
+                json.loads(next(line for line in process.stdout if line[:2] == "[-")), expected
             )
         second.kill()
         errors = first.communicate(timeout=120)[1]

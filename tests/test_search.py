@@ -2,7 +2,7 @@ from itertools import product
 
 import numpy as np
 import pytest
-from reference import moments_of
+from reference import further, moments_of
 from scipy.stats import kstest
 
 import gmm_jax as gj
@@ -103,7 +103,7 @@ def test_a_spike_does_not_take_a_component_that_a_cluster_needs():
     assert gj.fit(gj.dataset("iris"), 3).notes == ('Left out "Species": text.',)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [0, *further(*range(1, 6))])
 def test_with_too_few_components_the_right_clusters_share_one(seed):
     rng = np.random.default_rng(seed)
     labels = rng.integers(5, size=3000)

@@ -11,3 +11,4 @@ jobs:
         with:
           python-version-file: .python-version
       - run: bash .ci/run
+      - run: bash .ci/further
