@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -6,8 +7,10 @@ import pytest
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Optimising machine code would take half of the suite's time, on programs that run for an instant.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+# Tracing makes many objects and little garbage.
+gc.set_threshold(200_000)
 
-import jax
+import jax  # noqa: E402
 
 
 @pytest.fixture(scope="module")

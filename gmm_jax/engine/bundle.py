@@ -1,6 +1,7 @@
 """A pytree of runs as one matrix for each dtype, so that moving runs takes few copies."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,6 +10,10 @@ from jaxtyping import Int, Shaped
 
 from gmm_jax.core.pytree import pytree, static
 from gmm_jax.data.sources import aligned
+
+
+def _columns(matrix: Any, begin: int, end: int) -> Any:
+    return matrix[:, begin:end]
 
 
 @pytree
@@ -41,10 +46,10 @@ class Bundle:
         }
         return Bundle(matrices, self.structure, self.places)
 
-    def open(self) -> Any:
+    def open(self, cut: Callable[[Any, int, int], Any] = _columns) -> Any:
         """The pytree. Its leaves are views, if the matrices are NumPy's."""
         return self.structure.unflatten(
-            (matrix := self.matrices[kind])[:, begin:end].reshape(len(matrix), *shape)
+            cut(matrix := self.matrices[kind], begin, end).reshape(len(matrix), *shape)
             for kind, begin, end, shape in self.places
         )
 

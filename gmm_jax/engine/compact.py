@@ -11,6 +11,7 @@ import jax
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
+from gmm_jax.engine.bundle import Bundle
 from gmm_jax.engine.runtime import pick
 
 # The operations that need nothing from the runtime. A run with any other is left unmarked.
@@ -19,10 +20,11 @@ SELF_CONTAINED = frozenset(
     abs add add_any and argmax argmin atan2 broadcast_in_dim clamp closed_call concatenate cond
     convert_element_type copy cos custom_jvp_call custom_vmap_call digamma div dot_general
     dynamic_slice dynamic_update_slice eq exp expm1 floor gather ge gt integer_pow iota is_finite
-    jit le lgamma log log1p logistic lt max min mul ne neg not or pad platform_index pow random_bits
-    random_fold_in random_seed random_split random_unwrap random_wrap reduce_and reduce_max
-    reduce_min reduce_or reduce_prod reduce_sum rem reshape rev round rsqrt scan select_n sign sin
-    slice split sqrt square squeeze stack stop_gradient sub tanh transpose unstack while
+    jit le lgamma log log1p logistic lt max min mul ne neg not optimization_barrier or pad
+    platform_index pow random_bits random_fold_in random_seed random_split random_unwrap random_wrap
+    reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum rem reshape rev round rsqrt
+    scan select_n sign sin slice split sqrt square squeeze stack stop_gradient sub tanh transpose
+    unstack while
     """.split()  # noqa: SIM905
 )
 
@@ -36,6 +38,18 @@ def operations(jaxpr: Any) -> Iterator[str]:
         for inner in jax.tree.leaves(equation.params):
             if hasattr(inner, "eqns"):
                 yield from operations(inner)
+
+
+def opened(runs: Bundle) -> Any:
+    """`Bundle.open`, with the places hidden from XLA. It compiles each distinct operation apart,
+    and slices of one length are then one operation."""
+
+    def cut(matrix: Any, begin: int, end: int) -> Any:
+        at = lax.optimization_barrier(begin)
+        part = lax.dynamic_slice_in_dim(matrix, at, end - begin, 1, allow_negative_indices=False)
+        return lax.optimization_barrier(part)
+
+    return runs.open(cut)
 
 
 def run_by_run[T](function: Callable[..., T], runs: Any, *shared: Any) -> T:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gmm_jax.core.device import devices, on_cpu, platform
-from gmm_jax.engine import compact
+from gmm_jax.engine import compact, traces
 from gmm_jax.engine.bundle import Bundle, bundled, opened
 
 CPU_OPTIONS: dict[str, Any] = {
@@ -28,6 +28,11 @@ ONE_THREAD: dict[str, Any] = {
     "xla_cpu_multi_thread_eigen": False,
 }
 NO_LIBRARY = ONE_THREAD | {"xla_cpu_experimental_ynn_fusion_type": ""}
+# What is hoisted out of a loop is compiled apart, which costs far more than a small step saves.
+FEW_KERNELS = NO_LIBRARY | {
+    "xla_disable_hlo_passes": ONE_THREAD["xla_disable_hlo_passes"]
+    + ",while-loop-invariant-code-motion"
+}
 GPU_OPTIONS: dict[str, Any] = {
     # Choosing kernels by the clock takes long, and rounds otherwise in each process.
     "xla_gpu_autotune_level": 0,
@@ -68,7 +73,7 @@ STYLE_OPTIONS: dict[Style, dict[str, Any]] = {
     Style.plain: {},
     Style.serial: ONE_THREAD,
     Style.unaided: NO_LIBRARY,
-    Style.compact: NO_LIBRARY,
+    Style.compact: FEW_KERNELS,
 }
 
 
@@ -85,21 +90,27 @@ def _options(style: Style, where: str) -> dict[str, Any] | None:
     return options
 
 
+def _on_one_cpu() -> bool:
+    return on_cpu() and len(devices()) == jax.process_count() == 1
+
+
 def _wants_inline() -> bool:
     """JAX hands a CPU program to a worker thread, unless it holds a callback. The system then
     often wakes two workers on one core, which halves the speed of a pass. So programs carry a
     callback that is never reached, unless that would keep them out of a persistent cache."""
     settings = jax.config.values
     return (
-        on_cpu()
-        and len(devices()) == jax.process_count() == 1
+        _on_one_cpu()
         and settings.get("jax_cpu_enable_async_dispatch", False)
         and not settings.get("jax_compilation_cache_dir")
     )
 
 
-def _jit[T](function: Callable[..., T], static: tuple[int, ...], options: Any) -> Callable[..., T]:
-    jit = functools.partial(jax.jit, static_argnums=static, compiler_options=options)
+def _jit[T](function: Callable[..., T], static: int, style: Style) -> Callable[..., T]:
+    options = _options(style, platform()) or _options(Style.plain, platform())
+    jit = functools.partial(jax.jit, static_argnums=range(static), compiler_options=options)
+    if _on_one_cpu() and (folder := traces.folder()):
+        return jit(traces.kept(function, static, style.name, folder))
     if not _wants_inline():
         return jit(function)
 
@@ -115,18 +126,20 @@ def _jit[T](function: Callable[..., T], static: tuple[int, ...], options: Any) -
     return lambda *args: jitted(*args, never=never)[0]
 
 
-def _in_bundles(function: Callable[..., Any], style: Style, options: Any) -> Callable[..., Any]:
+def _in_bundles(function: Callable[..., Any], style: Style) -> Callable[..., Any]:
     """``function`` as `Program` calls it: bundles in, and bundles on the host out."""
+
+    unpack = compact.opened if style is Style.compact else opened
 
     def packed(constants: tuple[Any, ...], *args: Any) -> Any:
         def on(stacks: tuple[Bundle, ...], *shared: Any) -> tuple[Bundle, ...]:
-            found = function(*constants, *map(opened, stacks), *shared)
+            found = function(*constants, *map(unpack, stacks), *shared)
             return tuple(Bundle.of(runs, jnp) for runs in found)
 
         return compact.run_by_run(on, *args) if style is Style.compact else on(*args)
 
-    packed.__name__ = function.__name__
-    jitted = _jit(packed, (0,), options)
+    packed.__name__, packed.__module__ = function.__name__, function.__module__
+    jitted = _jit(packed, 1, style)
     # `device_get` overlaps an accelerator's transfers, but is slow on a CPU.
     fetch = jax.device_get if style is Style.remote else functools.partial(jax.tree.map, np.asarray)
     return lambda *args: fetch(jitted(*args))
@@ -146,13 +159,12 @@ class Program[T]:
     def _compiled(self, style: Style) -> Callable[..., Any]:
         key = style, platform()
         # Of two threads that ask at once, both must get the one that is kept, with its cache.
-        return self._made.get(key) or self._made.setdefault(key, self._make(*key))
+        return self._made.get(key) or self._made.setdefault(key, self._make(style))
 
-    def _make(self, style: Style, where: str) -> Callable[..., Any]:
-        options = _options(style, where) or _options(Style.plain, where)
+    def _make(self, style: Style) -> Callable[..., Any]:
         if style.bundles:
-            return _in_bundles(self.function, style, options)
-        return _jit(self.function, tuple(range(self._static)), options)
+            return _in_bundles(self.function, style)
+        return _jit(self.function, self._static, style)
 
     def __call__(self, *args: Any, style: Style = Style.plain) -> T:
         constants, shared = args[: self._static], args[self._end :]

@@ -67,6 +67,11 @@ def with_spare_slots(points: Params, shape: Shape) -> Params:
     return Params(np.where(at < k, filled.logits, NEVER), filled.means, scales)
 
 
+def _classes(structure: Any) -> tuple[Any, ...]:
+    node = structure.node_data()
+    return node and node[0], *map(_classes, structure.children())
+
+
 def build_tasks(
     model: Model,
     solver: Any,
@@ -92,5 +97,5 @@ def build_tasks(
     points = replace(points, logits=np.maximum(points.logits, NEVER))
     model = replace(model, start=jax.tree.map(cast, points))
     seeds = np.stack([np.full(count, seed % 2**31), first + np.arange(count)], 1)
-    classes = type(model), type(solver), str(jax.tree.structure(solver))
+    classes = type(model), _classes(jax.tree.structure(solver))
     return Task(model, jax.tree.map(each, solver), rules, seeds, own or {}, classes)
