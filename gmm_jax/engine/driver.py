@@ -19,6 +19,7 @@ from gmm_jax.engine.progress import Progress
 from gmm_jax.engine.relay import Leg, relay
 from gmm_jax.engine.runtime import pick, precision, spread
 from gmm_jax.engine.schedule import COMPILING, Schedule, power_of_two
+from gmm_jax.solvers.em import EM
 from gmm_jax.solvers.guard import Guarded
 
 STATUS_NAMES = np.array([status.name for status in Status])
@@ -112,10 +113,10 @@ class _Driver:
         self.trace, self.lengths = np.full((count, 32, 3), np.nan), np.zeros(count, int)
         self._tasks = Bundle.of(tasks)
         forgets = schedule.forgets and isinstance(solver, Guarded) and not self.split
-        self._set_up(tasks, forgets)
+        self._set_up(tasks, forgets or type(solver) is EM)
 
     def _set_up(self, tasks: Task, forgets: bool) -> None:
-        """Put every run at its start. One that ``forgets`` gets its solver's state in each call."""
+        """Put every run at its start. One that ``forgets`` takes no solver's state with it."""
         rough = bool(np.all(tasks.rules.rough_start))
         if not forgets or (tasks.model.family.constrained and not rough):
             self._tasks, self._runs = self._begin(rough)

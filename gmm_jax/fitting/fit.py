@@ -84,6 +84,9 @@ def fit(
     problem.check_solver(solver)
     settings = k, family, name, solver, init, seeds, seed, budget, fixed, prior, ridge, str(dtype)
     saved = None if checkpoint is None else Checkpoint(checkpoint, data, settings)
+    if k == 1 and name == solvers.DEFAULT and init is saved is None and not data.absent.any():
+        # It would end within its first steps, which are EM's, and EM has less to compile.
+        solver = solvers.EM()
     with Progress(progress) as shown, precision():
         watch = Watch(shown, saved)
         if init is None:
