@@ -2,37 +2,30 @@
 
 __lazy_modules__ = ["pandas"]
 
-import math
 import numbers
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import pandas as pd
-from jaxtyping import Float
 
-from gmm_jax.core import density
 from gmm_jax.core.families import FAMILIES, family_code, family_named
-from gmm_jax.core.planning import Shape
 from gmm_jax.data import checks, limits, sampling
 from gmm_jax.data.tables import Table
 from gmm_jax.engine.checkpoint import Checkpoint
 from gmm_jax.engine.driver import Watch
 from gmm_jax.engine.progress import Progress
-from gmm_jax.engine.runtime import pick
-from gmm_jax.engine.tasks import Budget, with_spare_slots
+from gmm_jax.engine.tasks import Budget
 from gmm_jax.fitting.ground import SAMPLE_ROWS
 from gmm_jax.fitting.options import Prior
 from gmm_jax.fitting.result import Fit
-from gmm_jax.fitting.scoring import score
 from gmm_jax.fitting.search.choice import USUAL_KS, best_of, fit_grid
+from gmm_jax.fitting.search.validation import Folds, row_scores
 from gmm_jax.fitting.unseen import with_unseen_noted
 
 CRITERIA = ("bic", "icl", "aic", "cv")
-FOLDS = 5
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -99,32 +92,35 @@ def select(
         names = _one_of_each_volume(names, prior is not None)
     sample = sampling.draw(data, SAMPLE_ROWS)
     table, weight = Table(sample.x, data.table.columns), sample.counts(data)
-    folds = _folds(sample, table, weight, ks[0], seed) if criterion == "cv" else []
+    folds = Folds(sample, table, weight, ks[0], seed) if criterion == "cv" else None
     settings = "select", ks, names, seed, budget, prior, str(dtype)
     saved = None if checkpoint is None else Checkpoint(checkpoint, data, settings)
     grid = partial(
         fit_grid, ks=ks, families=names, budget=budget, seed=seed, prior=prior, dtype=dtype,
         lenient=criterion in ("aic", "cv"),
     )  # fmt: skip
+    notes: list[str] = []
     with Progress(progress) as shown:
         fits = grid(data, watch=Watch(shown, saved))
         slots = max(fit.k for fit in fits)
         scores = {
             "bic": [fit.bic for fit in fits],
             "aic": [fit.aic for fit in fits],
-            "icl": [fit.bic - 2 * weight @ _row_scores(fit, table, slots)[:, 1] for fit in fits],
+            "icl": [fit.bic - 2 * weight @ row_scores(fit, table, slots)[:, 1] for fit in fits],
         }
         if folds and all(fit.status != "interrupted" for fit in fits):
             refit = partial(grid, watch=Watch(shown))
             try:
-                scores["cv"] = _cross_validated(fits, refit, folds)
+                scores["cv"], notes = folds.judge(fits, refit)
             except KeyboardInterrupt:
                 fits = [replace(fit, status="interrupted") for fit in fits]
     criterion = criterion if criterion in scores else "bic"
     best = with_unseen_noted(best_of(fits, scores[criterion], criterion), data)
     if beyond := [one for one in ks if one > max(slots, len(sample.x))]:
-        note = f"K of {beyond[0]} or more was not tried: there are {len(sample.x)} distinct rows."
-        best = replace(best, notes=(*best.notes, note))
+        notes += [
+            f"K of {beyond[0]} or more was not tried: there are {len(sample.x)} distinct rows."
+        ]
+    best = replace(best, notes=(*best.notes, *notes))
     return Selection(best, tuple(fits), criterion, scores)
 
 
@@ -135,54 +131,3 @@ def _one_of_each_volume(names: list[str], prior: bool) -> list[str]:
         row = family_named(name)
         kinds.setdefault((bool(row.equal_volume), prior and row.layout == "shared"), name)
     return list(kinds.values())
-
-
-class Fold(NamedTuple):
-    seen: checks.Dataset
-    unseen: Table
-    weights: Float[np.ndarray, " unseen"]
-
-
-def _folds(
-    sample: sampling.Sample, table: Table, scored: Float[np.ndarray, " rows"], k: int, seed: int
-) -> list[Fold]:
-    """Copies of a row are dealt to the folds one by one. ``scored`` weighs the held-out rows."""
-    if len(sample.x) < (needed := max(2 * FOLDS, math.ceil(k * FOLDS / (FOLDS - 1)))):
-        raise ValueError(f"cross-validation needs at least {needed} distinct rows")
-    rng, copies = np.random.default_rng(seed), np.minimum(sample.copies, 2**53).astype(int)
-    first = rng.permutation(len(copies)) % FOLDS == np.arange(FOLDS)[:, None]
-    folds = []
-    for share in (first + rng.multinomial(copies - 1, np.full(FOLDS, 1 / FOLDS)).T) / copies:
-        out, rest = share > 0, share < 1
-        try:
-            seen = checks.part_of(table, rest, (sample.weights * (1 - share))[rest])
-        except ValueError as error:
-            raise ValueError(
-                f"in one fold of cross-validation, {str(error).rstrip('.')}. Leave the column out, "
-                "or use another criterion."
-            ) from None
-        folds.append(Fold(seen, replace(table, values=table.values[out]), (scored * share)[out]))
-    return folds
-
-
-def _cross_validated(
-    fits: list[Fit], refit: Callable[[checks.Dataset], list[Fit]], folds: list[Fold]
-) -> list[float]:
-    """−2 × each model's held-out log-likelihood."""
-    held_out: dict[tuple[str, int], list[float]] = {(fit.family, fit.k): [] for fit in fits}
-    slots = max(fit.k for fit in fits)
-    for seen, unseen, weights in folds:
-        for fit in refit(seen):
-            if fit.status == "interrupted":
-                raise KeyboardInterrupt
-            held_out[fit.family, fit.k].append(weights @ _row_scores(fit, unseen, slots)[:, 0])
-    return [-2 * sum(parts) if len(parts) == FOLDS else np.inf for parts in held_out.values()]
-
-
-def _row_scores(fit: Fit, table: Table, slots: int) -> np.ndarray:
-    """`density.certainty`, with the components padded so that one program serves every K."""
-    if not np.isfinite(fit.log_likelihood):
-        return np.full((len(table.values), 2), np.nan)
-    layout = "diagonal" if fit.params.scales.ndim == 2 else "full"
-    params = with_spare_slots(pick(fit.params, None), Shape(slots, len(fit.columns), layout))
-    return score(density.certainty, pick(params, 0), table)

@@ -108,6 +108,17 @@ def test_a_shared_covariance_can_grow_from_one_component():
     assert (fit.k, round(fit.bic, 1)) == (3, 2314.3)  # As in mclust.
 
 
+@pytest.mark.parametrize("far", [100, 1e5])
+def test_one_outlier_does_not_decide_cross_validation(far):
+    x = groups(np.random.default_rng(0), 8 * np.eye(3, 2), 200)[0]
+    select = partial(gj.select, k=[1, 2, 3], families="full", criterion="cv")
+    clean = select(x)
+    x[0] = far, -far
+    spoilt = select(x)
+    assert spoilt.best.k == 3 and spoilt.scores["cv"] == pytest.approx(clean.scores["cv"], rel=0.01)
+    assert "left out 1 outlier" in spoilt.best.notes[-1] and "left" not in clean.best.notes[-1]
+
+
 def test_cross_validation_holds_out_the_copies_of_a_row_apart():
     x = np.r_[np.random.default_rng(0).normal(size=(200, 2)), np.full((9, 2), -9999)]
     assert gj.select(x, [1, 2], families="tied", criterion="cv").best.k == 2
