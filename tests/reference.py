@@ -75,6 +75,6 @@ def assert_same_mixture(a, b, tolerance=1e-6):
 
 
 def further(*cases):
-    """Cases that compile programs of their own for a check that other cases make already."""
+    """Costly cases of a check that other cases make already."""
     cases = (case if isinstance(case, tuple) else (case,) for case in cases)
     return [pytest.param(*case, marks=pytest.mark.further) for case in cases]

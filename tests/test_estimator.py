@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 from reference import FAITHFUL
 from scipy.stats import norm
-from sklearn import mixture
+from sklearn import config_context, mixture
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
@@ -192,6 +192,13 @@ def test_a_weighted_batch_counts_as_its_repeated_rows(capsys):
     weighted.partial_fit(FAITHFUL, sample_weight=counts)
     repeated.partial_fit(FAITHFUL.repeat(counts, 0))
     np.testing.assert_allclose(weighted.covariances_, repeated.covariances_, rtol=1e-9)
+
+
+def test_metadata_routing_passes_weights_unasked():
+    weights = 1 + np.arange(272) % 3
+    with config_context(enable_metadata_routing=True):
+        routed = make_pipeline(GaussianMixture(2, random_state=0)).fit(X, sample_weight=weights)
+    assert routed[0].n_samples_seen_ == weights.sum()
 
 
 def test_partial_fit_recovers_from_one_wild_row():

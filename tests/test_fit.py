@@ -149,6 +149,12 @@ def test_a_coarse_column_is_named_even_when_nothing_collapses():
     assert '"year" has only 3 distinct values' in fit.notes[-1]
 
 
+def test_a_column_that_counts_the_rows_is_named():
+    x = np.c_[FAITHFUL[:, 0], 1001 + np.arange(272)]
+    assert '"x2" counts the rows' in gj.fit(x, 2).notes[0]
+    assert "counts the rows" not in repr(gj.fit(x[np.argsort(x[:, 0])], 2))
+
+
 def test_too_few_rows_for_the_columns_is_degenerate_and_still_usable():
     x = np.random.default_rng(0).normal(size=(7, 4))
     fit = gj.fit(x, 3)

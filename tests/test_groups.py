@@ -1,5 +1,6 @@
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from scipy.stats import multivariate_normal, norm
 
@@ -74,6 +75,14 @@ def test_awkward_groups_fall_back_or_are_named_and_lose_no_other():
     )
     with pytest.raises(KeyError, match="needs 6"):
         groups["tiny"]
+
+
+def test_keys_may_be_arrow_views_and_no_row_is_counted_out_twice():
+    keys = pd.array(["a", "b", None, "a"] * 68, pd.ArrowDtype(pa.string_view()))
+    frame = pd.DataFrame(np.where(np.arange(272)[:, None] == 2, np.nan, FAITHFUL)).assign(g=keys)
+    groups = gj.fit_groups(frame, 2, "g")
+    assert {key: fit.rows for key, fit in groups.items()} == {"a": 136, "b": 68}
+    assert "1 row with no numbers" in repr(groups) and "67 rows with no group" in repr(groups)
 
 
 def test_weights_and_missing_cells_give_the_closed_form_of_a_diagonal_family():

@@ -75,6 +75,10 @@ SPELLINGS = {
     "no units": f"{HEADER}\n-,-\n{BODY}",
     "trailing separators": TEXT.replace("\n", ",\n"),
     "pandas index": each("{2},{0},{1}", "," + HEADER),
+    "saved twice by pandas": each("{2},{2},{0},{1}", ",Unnamed: 0," + HEADER),
+    "saved again and merged": each(
+        "{2},{0},{2},{1}", "Unnamed: 0.1,eruptions,Unnamed: 0_y,waiting"
+    ),
     "row names of R": each('"{2}" {0} {1}', '"eruptions" "waiting"'),
     "text of two lines": each('{},{},"a, ""b""\nc{}"', HEADER + ",note"),
     "dates": each("{},{},01.02.2024", HEADER + ",day"),

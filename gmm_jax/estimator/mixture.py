@@ -12,6 +12,7 @@ from jaxtyping import Float, Int
 from sklearn.base import BaseEstimator, DensityMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags, check_random_state
+from sklearn.utils.metadata_routing import AutoRequestMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from gmm_jax.core import density
@@ -39,7 +40,7 @@ _OTHER_INTERFACES = re.compile(
 )
 
 
-class GaussianMixture(DensityMixin, BaseEstimator):
+class GaussianMixture(AutoRequestMixin, DensityMixin, BaseEstimator):
     """`sklearn.mixture.GaussianMixture`, with weights, NaN cells, 14 families and `partial_fit`.
 
     The settings are the same, but five defaults differ. With ``n_init`` and ``init_params`` left

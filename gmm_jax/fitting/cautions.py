@@ -22,6 +22,22 @@ def only_values(count: int, whole: bool) -> str:
     return f"only {plural(count, 'distinct value')}{'' if whole else ' in a sample'}"
 
 
+def _leave_out(name: str) -> str:
+    return f"If it is not a measurement, leave it out with --drop {name} (drop=)."
+
+
+def counter_notes(table: Table) -> list[str]:
+    """For a column that goes up by one from row to row, beside others."""
+    head, rows = table.values[:256], len(table.values)
+    if rows < 20 or len(table.columns) == 1:
+        return []
+    counts = (np.diff(head, axis=0) == 1).all(0) & (table.values[-1] - head[0] == rows - 1)
+    names = map(table.listed, np.flatnonzero(counts)[:MOST_NOTES])
+    return [
+        f"Column {name} counts the rows, yet guides the fit. {_leave_out(name)}" for name in names
+    ]
+
+
 def coarse_notes(table: Table, x: Float[np.ndarray, "rows dims"], whole: bool) -> list[str]:
     """For each column with so few values among the rows ``x`` that it acts as a label."""
     some, notes = np.sort(x[:: len(x) // 64 + 1], 0), []
@@ -29,8 +45,8 @@ def coarse_notes(table: Table, x: Float[np.ndarray, "rows dims"], whole: bool) -
         count, name = len(np.unique(x[~np.isnan(x[:, j]), j])), table.listed(j)
         if 1 < count <= min(FEW_VALUES, len(x) / 5):
             notes.append(
-                f"Column {name} has {only_values(count, whole)}, so components may follow it. If "
-                f"it is not a measurement, leave it out with --drop {name} (drop=)."
+                f"Column {name} has {only_values(count, whole)}, so components may follow it. "
+                + _leave_out(name)
             )
     return notes[:MOST_NOTES]
 

@@ -15,7 +15,7 @@ from gmm_jax.data.scaling import Scaling
 from gmm_jax.data.sources import Source
 from gmm_jax.engine.runtime import widest
 from gmm_jax.engine.schedule import Precision
-from gmm_jax.fitting.cautions import coarse_notes, far_value_notes
+from gmm_jax.fitting.cautions import coarse_notes, counter_notes, far_value_notes
 from gmm_jax.fitting.spikes import Spike, find_spike
 
 SAMPLE_ROWS = 2**15
@@ -55,8 +55,9 @@ class Ground:
 
     @cached_property
     def notes(self) -> list[str]:
-        coarse = coarse_notes(self.data.table, self.sample.x, self.sample.whole)
-        return coarse + far_value_notes(self.data.table, self.sample, self.scaling)
+        table, sample = self.data.table, self.sample
+        coarse = coarse_notes(table, sample.x, sample.whole)
+        return counter_notes(table) + coarse + far_value_notes(table, sample, self.scaling)
 
     @cached_property
     def source(self) -> Source:

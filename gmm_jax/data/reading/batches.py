@@ -182,6 +182,11 @@ def _pandas(frame: pd.DataFrame) -> Batch:
     numbered = numbered and list(frame.columns) == list(range(frame.shape[1]))
     header = ["" if numbered else str(name) for name in frame.columns]
     columns = [_column(column) for _, column in frame.items()]
+    if views := [i for i, column in enumerate(columns) if column.type == pa.string_view()]:
+        # pandas can hold these, and do little else with them.
+        frame = frame.copy(deep=False)
+        for i in views:
+            frame.isetitem(i, pd.array(columns[i].cast(pa.large_string()), "str"))
     return Batch(
         header, columns, lambda some: frame.set_axis(distinct(header), axis=1).iloc[:, some]
     )

@@ -1,5 +1,6 @@
 """Which columns are numbers. The verdict waits for the last row, so batch sizes cannot sway it."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,8 @@ from gmm_jax.data.reading.cells import Cells
 
 # A column with words in it is text only if fewer of its cells than this look like numbers.
 NUMERIC_SHARE = 0.2
+# What pandas calls a blank first heading, after any more rounds of saving, loading and merging.
+_was_index = re.compile(r"Unnamed: 0(\.\d+|_[xy])*").fullmatch
 
 
 @dataclass
@@ -78,8 +81,10 @@ class Reader:
         self.tallies = {i: Tally(self.explicit) for i in used}
         self.raw: dict[str, list[np.ndarray]] = {name: [] for name in self.kept}
         self.index = {i for i in used if self.header[i] in batch.index}
-        unnamed = self.header[0] in ("", "Unnamed: 0") and (self.named or batch.lines is not None)
-        self.counting = unnamed and len(used) > 1 and used[0] == 0 and not self.explicit
+        blank = not self.header[0] and (self.named or batch.lines is not None)
+        unnamed = {i for i in used if _was_index(self.header[i]) or (i == 0 and blank)}
+        # Those that have held row numbers so far.
+        self.counting = set() if self.explicit or len(used) == 1 else unnamed
         self.origin: float | None = None
 
     def _numbers(self, batch: Batch) -> tuple[Float[np.ndarray, "rows dims"], list[int]]:
@@ -90,8 +95,7 @@ class Reader:
         parsed = {i: self._parse(batch, i, columns[i], t) for i, t in self.tallies.items()}
         if self.explicit:
             _refuse(self.tallies.values())
-        if self.counting:
-            self.counting = self._counts_rows(parsed[0])
+        self.counting = {i for i in self.counting if self._counts_rows(parsed[i])}
         for name, i in self.kept.items():
             if name == self.weights:
                 self.raw[name].append(self._parse(batch, i, columns[i], tally := Tally(True)))
@@ -166,7 +170,7 @@ class Reader:
             self.origin = values[0] if self.origin is None else self.origin
             expected = self.origin + self.rows + np.arange(len(values))
             return self.origin in (0, 1) and np.array_equal(values, expected)
-        # The one blank in a header is a frame's index even if its rows were stacked or resampled.
+        # A blank first heading is a frame's index even if its rows were stacked or resampled.
         whole = np.array_equal(values, np.floor(values))
         steps = int(np.count_nonzero(np.diff(values) == 1))
         return whole and (2 * steps >= len(values) or 2 * len(np.unique(values)) > len(values))
@@ -178,7 +182,7 @@ class Reader:
             filled = tally.numbers + tally.words
             if self.explicit:
                 reason = None
-            elif i in self.index or (i == 0 and self.counting and (self.named or self.rows > 3)):
+            elif i in self.index or (i in self.counting and (self.named or self.rows > 3)):
                 reason = "a row index"
             elif not filled:
                 reason = "empty"

@@ -16,7 +16,7 @@ from gmm_jax.data.stack import Stack
 from gmm_jax.engine.progress import Progress
 from gmm_jax.engine.runtime import precision
 from gmm_jax.engine.tasks import Budget, fewest_rows
-from gmm_jax.fitting.cautions import coarse_notes
+from gmm_jax.fitting.cautions import coarse_notes, counter_notes
 from gmm_jax.fitting.fit import fit
 from gmm_jax.fitting.ground import SAMPLE_ROWS, check_size, choose_precision
 from gmm_jax.fitting.groups.batch import GroupBatch
@@ -125,7 +125,9 @@ def fit_groups(
     if not fits:
         raise ValueError(f"no group could be fitted. {' '.join(notes[:3] or data.notes)}")
     step = len(data.values) // SAMPLE_ROWS + 1
-    notes += coarse_notes(data.table, data.values[::step], whole=step == 1)
+    notes += counter_notes(data.table) + coarse_notes(
+        data.table, data.values[::step], whole=step == 1
+    )
     return Groups(
         {names[i]: fits[i] for i in sorted(fits)},
         {names[i]: failed[i] for i in sorted(failed)},
@@ -159,7 +161,7 @@ def _read(
         by = np.fromiter(by, object)
     keys = pd.Series(one_a_row("by", by, data.table, x))
     codes, names = pd.factorize(keys.mask(keys == "") if keys.dtype.kind == "O" else keys)
-    if count := int((codes < 0).sum()):
+    if count := int(((codes < 0) & data.used).sum()):
         note = f"Left out {plural(count, 'row')} with no group."
         data = replace(data, notes=(*data.notes, note))
     return data, codes, names.tolist()
