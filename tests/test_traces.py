@@ -46,7 +46,7 @@ def test_only_the_same_constants_shapes_and_settings_share_a_trace(call):
 
 def test_new_code_is_traced_again(call, monkeypatch):
     call(2, 3)
-    monkeypatch.setattr(traces, "_installed", lambda: [(0, 0)])
+    monkeypatch.setattr(traces, "INSTALLED", [(0, 0)])
     assert call(2, 3) == (9, True)
 
 

@@ -29,12 +29,15 @@ def folder() -> Path | None:
     return Path(cache, "gmm-jax-traces") if cache and Path(cache).is_dir() else None
 
 
-@functools.cache
 def _installed() -> list[tuple[int, int]]:
     """What changes when a package is installed again, or when one of our files is edited."""
     specs: list[Any] = [*map(find_spec, PACKAGES)]
     files = [Path(spec.origin) for spec in specs] + sorted(Path(__file__).parents[1].rglob("*.py"))
     return [(stat.st_ctime_ns, stat.st_size) for stat in map(Path.stat, files)]
+
+
+# Taken on import: what is on disk later may no longer be the code that runs.
+INSTALLED = _installed()
 
 
 class _Describer(pickle.Pickler):
@@ -49,11 +52,10 @@ def _name(*facts: Any) -> str | None:
     describer = _Describer(text := io.BytesIO())
     # Equal values then give equal bytes, whether or not they are one object.
     describer.fast = True
-    try:
-        describer.dump((*facts, _installed(), repr(jax.config.values)))
-    except pickle.PicklingError, TypeError, AttributeError:
-        return None
-    return hashlib.sha256(text.getvalue()).hexdigest()
+    with suppress(pickle.PicklingError, TypeError, AttributeError):
+        describer.dump((*facts, INSTALLED, repr(jax.config.values)))
+        return hashlib.sha256(text.getvalue()).hexdigest()
+    return None
 
 
 def _traced(function: Callable[..., Any], structure: Any, leaves: list[Any]) -> bytes:
@@ -81,10 +83,11 @@ def kept[T](function: Callable[..., T], static: int, key: str, where: Path) -> C
         name = _name(function.__module__, function.__name__, key, constants, structure, types)
         if name is None:
             return function(*args)
-        try:
+        saved = None
+        with suppress(OSError, zlib.error):
             # Its checksum also shows whether the file is whole.
             saved = zlib.decompress((where / name).read_bytes())
-        except OSError, zlib.error:
+        if saved is None:
             saved = _traced(functools.partial(function, *constants), structure, leaves)
             with suppress(OSError, ValueError), atomic(where / name) as file:
                 file.write_bytes(zlib.compress(saved))

@@ -84,7 +84,8 @@ def fit(
     problem.check_solver(solver)
     settings = k, family, name, solver, init, seeds, seed, budget, fixed, prior, ridge, str(dtype)
     saved = None if checkpoint is None else Checkpoint(checkpoint, data, settings)
-    if k == 1 and name == solvers.DEFAULT and init is saved is None and not data.absent.any():
+    usual = solver is solvers.SOLVERS[solvers.DEFAULT] and init is None and saved is None
+    if usual and k == 1 and not data.absent.any():
         # It would end within its first steps, which are EM's, and EM has less to compile.
         solver = solvers.EM()
     with Progress(progress) as shown, precision():
