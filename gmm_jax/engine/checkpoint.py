@@ -21,13 +21,14 @@ from gmm_jax.data.archive import read_archive, write_archive
 from gmm_jax.data.checks import Dataset
 from gmm_jax.engine.monitor import Run, Status, Task
 from gmm_jax.engine.tasks import Budget
+from gmm_jax.engine.traces import PACKAGES
 
 type State = tuple[Any, ...]
 VERSION = 1
 SAVE_SECONDS = 2.0
 # Relative. Starts that differ by less are the same starts.
 ROUNDING = 1e-11
-LIBRARIES = {"gmm_jax", "jax", "jaxlib", "numpy", "optax", *sys.stdlib_module_names}
+LIBRARIES = {*PACKAGES, *sys.stdlib_module_names}
 
 
 def _is_users(code: type | FunctionType) -> bool:

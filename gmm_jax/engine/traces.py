@@ -18,7 +18,8 @@ import jax
 
 from gmm_jax.data.output import atomic
 
-# A trace may rest on their code alone, since a change to any other would go unnoticed.
+# Code from elsewhere is a user's, here and in checkpoints. No kept trace may rest on it, since a
+# change to it would go unnoticed.
 PACKAGES = ("gmm_jax", "jax", "jaxlib", "numpy", "optax")
 
 

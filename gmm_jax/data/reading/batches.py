@@ -186,7 +186,7 @@ def _pandas(frame: pd.DataFrame) -> Batch:
         # pandas can hold these, and do little else with them.
         frame = frame.copy(deep=False)
         for i in views:
-            frame.isetitem(i, pd.array(columns[i].cast(pa.large_string()), "str"))
+            frame.isetitem(i, pd.array(_common_type(columns[i]), "str"))
     return Batch(
         header, columns, lambda some: frame.set_axis(distinct(header), axis=1).iloc[:, some]
     )
